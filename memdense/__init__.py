@@ -1,0 +1,18 @@
+"""Train DenseNets in a fraction of the memory, with the same results."""
+
+from .densenet import DenseNet
+from .engine.ops.backends import FallbackWarning
+from .functional import bn_relu
+from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264, DenseNetBC
+
+__all__ = [
+    "DenseNet",
+    "DenseNet121",
+    "DenseNet161",
+    "DenseNet169",
+    "DenseNet201",
+    "DenseNet264",
+    "DenseNetBC",
+    "FallbackWarning",
+    "bn_relu",
+]

@@ -1,0 +1,85 @@
+"""What the ops take and fill, other than plain tensors."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+# A 16-bit gradient already lies on the grid it would be rounded to, and the batch correction is
+# usually under half a step of that grid, so rounding would drop the correction from every element.
+# Stored times this factor and divided by it later, the gradient falls between grid points, and the
+# correction survives on average.
+_DITHER = 0.618034
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type that statistics and sums over data of `dtype` are kept in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """View `x` as `[rows, channels]`. Never copies, so writes reach `x`."""
+    return x.view(-1, x.shape[-1])
+
+
+def zero_vectors(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Two accumulators with an element for each channel of `like`."""
+    dtype, channels = accumulator_dtype(like.dtype), like.shape[-1]
+    # Padded so that both start on a 16-byte boundary: Triton compiles once per alignment.
+    both = like.new_zeros(2, channels + -channels % 4, dtype=dtype)
+    return both[0, :channels], both[1, :channels]
+
+
+class Moments(NamedTuple):
+    """Mean and biased variance of each channel."""
+
+    mean: Tensor
+    var: Tensor
+
+    def channels(self, index: slice) -> "Moments":
+        return Moments(self.mean[index], self.var[index])
+
+
+class Norm(NamedTuple):
+    """A BatchNorm, with the moments it divides by in this call."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    var: Tensor
+    eps: float
+    from_batch: bool
+
+
+class NormGrads(NamedTuple):
+    """Accumulators for the gradients of a BatchNorm's parameters."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class Pending(NamedTuple):
+    """The gradient of some `x`, before BatchNorm's batch correction has been applied.
+
+    The true gradient is `values / dither - (offset + slope * (x - mean)) / rows`. That is linear
+    in all three fields, so every norm that reads `x` adds to the same ones.
+    """
+
+    values: Tensor
+    offset: Tensor
+    slope: Tensor
+
+    @classmethod
+    def over(cls, values: Tensor) -> Self:
+        """Use `values` for storage, with no correction owed yet."""
+        return cls(values, *zero_vectors(values))
+
+    @property
+    def dither(self) -> float:
+        return _DITHER if self.values.element_size() == 2 else 1.0
+
+    def channels(self, index: slice) -> "Pending":
+        return Pending(self.values[..., index], self.offset[index], self.slope[index])
+
+    def with_values(self, values: Tensor) -> "Pending":
+        return Pending(values, self.offset, self.slope)

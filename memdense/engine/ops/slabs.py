@@ -1,0 +1,58 @@
+"""Cutting an activation into pieces, so that no temporary is as large as a block's buffer."""
+
+from itertools import pairwise
+from math import ceil, prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+# On a CPU a piece should stay in cache. On an accelerator it should be worth a launch.
+_CPU_ELEMENTS = 2**20
+_ACCELERATOR_BYTES = 2**24
+
+
+class Slab(NamedTuple):
+    """Whole images, or lines of one image: either way, adjacent rows of the matrix view."""
+
+    source: tuple[slice, slice]
+    target: tuple[slice, slice]
+
+
+def tile_elements(x: Tensor) -> int:
+    """The size of the pieces that an elementwise op with temporaries works in."""
+    return _CPU_ELEMENTS if x.is_cpu else _ACCELERATOR_BYTES // x.element_size()
+
+
+def _slab_elements(x: Tensor) -> int:
+    if x.is_cpu:
+        return tile_elements(x)
+    # Two quarters of the buffer fit in the room that a layer's 3x3 needs anyway.
+    buffer_elements = x.shape[0] * x.stride(0)
+    return max(tile_elements(x), buffer_elements // 4)
+
+
+def even_cuts(total: int, most: int) -> list[slice]:
+    """Cover `range(total)` with few slices, near equal, none longer than `most` or than 1."""
+    step = ceil(total / ceil(total / max(most, 1)))
+    return [slice(*ends) for ends in pairwise([*range(0, total, step), total])]
+
+
+def cut_slabs(x: Tensor, filters: Tensor, pool: int) -> list[Slab]:
+    """Pieces of `x` that can be pooled by `pool` and convolved with `filters` one at a time."""
+    images, lines = x.shape[:2]
+    line_elements = prod(x.shape[2:-1]) * max(filters.shape[:2])
+    lines_that_fit = _slab_elements(x) // line_elements
+    everything = slice(None)
+    # A filter that spans lines would need its neighbours' edges.
+    if lines_that_fit >= lines or filters.shape[2] > 1:
+        groups = even_cuts(images, lines_that_fit // lines)
+        return [Slab((group, everything), (group, everything)) for group in groups]
+
+    targets = even_cuts(lines // pool, lines_that_fit // pool)
+    # The last slab also takes the odd line that pooling drops.
+    sources = [slice(*ends) for ends in pairwise([*(cut.start * pool for cut in targets), lines])]
+    return [
+        Slab((image, source), (image, target))
+        for image in even_cuts(images, 1)
+        for source, target in zip(sources, targets, strict=True)
+    ]

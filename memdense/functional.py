@@ -1,0 +1,47 @@
+"""The fused BatchNorm + ReLU, for use outside a DenseNet."""
+
+from contextlib import suppress
+from typing import get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .arguments import require_choice
+from .engine.guards import runs_eagerly
+from .engine.ops.backends import Backend
+from .engine.plan import Unfusable, plan_norm_relu
+
+
+def bn_relu(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`F.relu(F.batch_norm(...))` in one step, which keeps only `input` for backward.
+
+    `input` is `[batch, channels, *positions]`. A channels-last tensor, or a slice of the channels
+    of one, is read where it lies. Any other layout is copied on the way in and out.
+    """
+    require_choice("backend", backend, get_args(Backend))
+    if not isinstance(input, Tensor | torch.fx.Proxy):
+        raise TypeError(f"input must be a torch.Tensor, not {type(input).__name__}")
+    if not torch.compiler.is_compiling() and runs_eagerly(input):
+        if input.dim() < 2:
+            raise ValueError(
+                f"input must have shape (batch, channels, ...), not {tuple(input.shape)}"
+            )
+        # Where the planner refuses, torch either computes the result or names the bad argument.
+        with suppress(Unfusable):
+            vectors = (weight, bias, running_mean, running_var)
+            part = plan_norm_relu(input, vectors, training, momentum, eps)
+            return part.run_alone(input, backend)
+    normed = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return F.relu(normed)

@@ -1,0 +1,99 @@
+"""A DenseNet's pieces as ordinary modules, under torchvision's names.
+
+These are the reference that the engine is tested against, so they use nothing of it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _concatenate(features: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(features, list):
+        # ONNX quantisation rejects a Concat of one input.
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+    return features
+
+
+class DenseLayer(nn.Module):
+    """Takes the block's feature maps so far and returns only its own new ones."""
+
+    def __init__(self, drop_rate: float) -> None:
+        super().__init__()
+        self.drop_rate = float(drop_rate)
+
+    def _drop(self, new: Tensor) -> Tensor:
+        return F.dropout(new, self.drop_rate, self.training) if self.drop_rate > 0 else new
+
+
+class BottleneckLayer(DenseLayer):
+    """BN-ReLU-1x1 to `bn_size * growth_rate` channels, then BN-ReLU-3x3."""
+
+    def __init__(self, channels: int, growth_rate: int, bn_size: int, drop_rate: float) -> None:
+        super().__init__(drop_rate)
+        middle = bn_size * growth_rate
+        self.norm1 = nn.BatchNorm2d(channels)
+        self.relu1 = nn.ReLU(inplace=True)
+        self.conv1 = nn.Conv2d(channels, middle, 1, bias=False)
+        self.norm2 = nn.BatchNorm2d(middle)
+        self.relu2 = nn.ReLU(inplace=True)
+        self.conv2 = nn.Conv2d(middle, growth_rate, 3, padding=1, bias=False)
+
+    def forward(self, features: Tensor | list[Tensor]) -> Tensor:
+        middle = self.conv1(self.relu1(self.norm1(_concatenate(features))))
+        return self._drop(self.conv2(self.relu2(self.norm2(middle))))
+
+
+class BasicLayer(DenseLayer):
+    """BN-ReLU-3x3, with no bottleneck."""
+
+    def __init__(self, channels: int, growth_rate: int, drop_rate: float) -> None:
+        super().__init__(drop_rate)
+        self.norm1 = nn.BatchNorm2d(channels)
+        self.relu1 = nn.ReLU(inplace=True)
+        self.conv1 = nn.Conv2d(channels, growth_rate, 3, padding=1, bias=False)
+
+    def forward(self, features: Tensor | list[Tensor]) -> Tensor:
+        return self._drop(self.conv1(self.relu1(self.norm1(_concatenate(features)))))
+
+
+class DenseBlock(nn.ModuleDict):
+    """Returns its input followed by every layer's output."""
+
+    def __init__(self, layers: Iterable[DenseLayer]) -> None:
+        super().__init__({f"denselayer{number}": layer for number, layer in enumerate(layers, 1)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._call_children(x)
+
+    # TorchScript has no `super()`, so subclasses reach the plain pass under this name.
+    def _call_children(self, x: Tensor) -> Tensor:
+        features = [x]
+        for layer in self.values():
+            features.append(layer(features))
+        return torch.cat(features, 1)
+
+
+class Chain(nn.Sequential):
+    """A Sequential whose plain pass subclasses can reach under TorchScript."""
+
+    def _call_children(self, x: Tensor) -> Tensor:
+        for module in self:
+            x = module(x)
+        return x
+
+
+class Transition(Chain):
+    """BN-ReLU-1x1 and 2x2 average pooling. It is built from its children so that it slices."""
+
+
+def transition_children(channels: int, out_channels: int) -> OrderedDict[str, nn.Module]:
+    return OrderedDict(
+        norm=nn.BatchNorm2d(channels),
+        relu=nn.ReLU(inplace=True),
+        conv=nn.Conv2d(channels, out_channels, 1, bias=False),
+        pool=nn.AvgPool2d(2, 2),
+    )

@@ -1,0 +1,54 @@
+"""Peak memory and time of a call, on the CPU or a CUDA device."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import torch
+from torch.autograd import profiler
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that `call` has allocated at one time, beyond what existed before it.
+
+    Everything from torch's allocator counts, temporaries and library workspaces too. `call`
+    should free nothing that it did not allocate, such as an earlier step's gradients.
+    """
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+
+    with profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        # Operator events would outnumber the allocations many times over.
+        torch._C._autograd._enable_record_function(False)
+        try:
+            call()
+        finally:
+            torch._C._autograd._enable_record_function(True)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(accumulate((event.nbytes() for event in events), initial=0)))
+
+
+def median_seconds(
+    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """Time calls that are already warm. They take turns, so that noise reaches them all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = _now(device)
+            call()
+            times[name].append(_now(device) - start)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

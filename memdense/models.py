@@ -1,0 +1,139 @@
+"""The networks of the DenseNet paper, by name."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal, TypedDict, Unpack
+
+from .arguments import positive_int, require_bool, require_choice
+from .densenet import DenseNet, StemKind
+from .engine.ops.backends import Backend
+from .weights import load_imagenet
+
+
+class _Options(TypedDict, total=False):
+    compression_rate: float
+    in_channels: int
+    efficient: bool
+    backend: Backend
+
+
+class _ImageNetOptions(_Options, total=False):
+    bottleneck: bool
+    stem: StemKind
+
+
+class _ImageNetModel(DenseNet):
+    """A DenseNet whose arguments default to one published network.
+
+    `block_config` comes before `growth_rate` here, unlike in `DenseNet`. `weights="imagenet"`
+    downloads torchvision's ImageNet weights. Other keywords are those of `DenseNet`.
+    """
+
+    _depth: ClassVar[int]
+    _block_config: ClassVar[tuple[int, ...]]
+    _growth_rate: ClassVar[int] = 32
+    _num_init_features: ClassVar[int] = 64
+
+    def __init__(
+        self,
+        block_config: Sequence[int] | None = None,
+        growth_rate: int | None = None,
+        num_init_features: int | None = None,
+        bn_size: int = 4,
+        drop_rate: float = 0,
+        num_classes: int = 1000,
+        *,
+        weights: Literal["imagenet"] | None = None,
+        **options: Unpack[_ImageNetOptions],
+    ) -> None:
+        require_choice("weights", weights, (None, "imagenet"))
+        super().__init__(
+            self._growth_rate if growth_rate is None else growth_rate,
+            self._block_config if block_config is None else block_config,
+            self._num_init_features if num_init_features is None else num_init_features,
+            bn_size,
+            drop_rate,
+            num_classes,
+            **options,
+        )
+        if weights:
+            load_imagenet(self, self._depth)
+
+
+class DenseNet121(_ImageNetModel):
+    """Blocks of (6, 12, 24, 16) layers, growth rate 32."""
+
+    _depth, _block_config = 121, (6, 12, 24, 16)
+
+
+class DenseNet161(_ImageNetModel):
+    """Blocks of (6, 12, 36, 24) layers, growth rate 48, a stem of 96 channels."""
+
+    _depth, _block_config = 161, (6, 12, 36, 24)
+    _growth_rate, _num_init_features = 48, 96
+
+
+class DenseNet169(_ImageNetModel):
+    """Blocks of (6, 12, 32, 32) layers, growth rate 32."""
+
+    _depth, _block_config = 169, (6, 12, 32, 32)
+
+
+class DenseNet201(_ImageNetModel):
+    """Blocks of (6, 12, 48, 32) layers, growth rate 32."""
+
+    _depth, _block_config = 201, (6, 12, 48, 32)
+
+
+class DenseNet264(_ImageNetModel):
+    """Blocks of (6, 12, 64, 48) layers, growth rate 32. It has no published weights."""
+
+    _depth, _block_config = 264, (6, 12, 64, 48)
+
+
+class DenseNetBC(DenseNet):
+    """The paper's CIFAR networks: a 3x3 stem and three equal blocks, `depth` layers in all.
+
+    `bottleneck=False` gives DenseNet-C, and with `compression_rate=1` the basic DenseNet. The stem
+    has twice `growth_rate` channels with bottlenecks and 16 without. Other keywords are those of
+    `DenseNet`.
+    """
+
+    def __init__(
+        self,
+        depth: int = 100,
+        growth_rate: int = 12,
+        *,
+        num_init_features: int | None = None,
+        bn_size: int = 4,
+        drop_rate: float = 0,
+        num_classes: int = 10,
+        bottleneck: bool = True,
+        **options: Unpack[_Options],
+    ) -> None:
+        require_bool("bottleneck", bottleneck)
+        if num_init_features is None:
+            num_init_features = 2 * positive_int("growth_rate", growth_rate) if bottleneck else 16
+        super().__init__(
+            growth_rate,
+            (_layers_per_block(positive_int("depth", depth), bottleneck),) * 3,
+            num_init_features,
+            bn_size,
+            drop_rate,
+            num_classes,
+            bottleneck=bottleneck,
+            stem="cifar",
+            **options,
+        )
+
+
+def _layers_per_block(depth: int, bottleneck: bool) -> int:
+    # The stem, two transitions and the classifier make the 4.
+    step = 6 if bottleneck else 3
+    layers, rest = divmod(depth - 4, step)
+    if rest or layers < 1:
+        below = 4 + step * max(layers, 1)
+        raise ValueError(
+            f"depth must be 4 plus a positive multiple of {step}, such as {below} or "
+            f"{below + step}, not {depth}"
+        )
+    return layers
