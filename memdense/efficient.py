@@ -20,10 +20,12 @@ from .features import Features, check_input
 from .layers import Chain, DenseBlock, Transition
 
 _STEM_LENGTH = 4
+# Typed here because TorchScript rejects a `Literal` annotation in a class body.
+_DEFAULT_BACKEND: Backend = "auto"
 
 
 class EfficientBlock(DenseBlock):
-    backend: Backend = "auto"
+    backend = _DEFAULT_BACKEND
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
@@ -33,7 +35,7 @@ class EfficientBlock(DenseBlock):
 
 
 class _EfficientChain(Chain):
-    backend: Backend = "auto"
+    backend = _DEFAULT_BACKEND
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)

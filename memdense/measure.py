@@ -1,6 +1,7 @@
 """Peak memory and time of a call, on the CPU or a CUDA device."""
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,6 +9,11 @@ from itertools import accumulate
 
 import torch
 from torch.autograd import profiler
+
+
+def silence_profiler() -> None:
+    """Keep the profiler behind `peak_bytes` from logging to stderr. For programs: it is global."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:

@@ -29,9 +29,8 @@ def run(job: Job, x: Tensor, filters: Sequence[Tensor], specs: Sequence[NormSpec
     specs = [_with_running(spec, accumulator_dtype(job.dtype), copy=recording) for spec in specs]
     if not recording:
         return _forward(job, x, filters, specs)
-    result: Forward
     *outputs, result = _Node.apply(job, (filters, specs), x, *parameters)
-    return result._replace(outputs=tuple(outputs))
+    return Forward(tuple(outputs), *result[1:])
 
 
 def _parameters(filters: Sequence[Tensor], norms: Sequence[NormSpec | Norm]) -> list[Tensor]:

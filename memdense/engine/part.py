@@ -38,6 +38,11 @@ class Part:
         with torch.autocast(x.device.type, enabled=False):
             job = node.Job(self.schedule, select_ops(backend, x.device, self.dtype), self.dtype)
             result = node.run(job, x.movedim(1, -1), weights.filters, weights.specs)
+            if result.rows == 1 and any(norm.from_batch for norm in result.norms):
+                raise ValueError(
+                    "batch statistics need more than 1 value per channel, which an input of shape "
+                    f"{tuple(x.shape)} does not give; use a larger batch or input, or eval mode"
+                )
             update_running(weights.trackers, result.norms, result.rows)
         return result.outputs[0].movedim(-1, 1)
 

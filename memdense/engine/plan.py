@@ -59,9 +59,6 @@ def plan_stage(block: nn.Module | None, transition: nn.Module | None, x: Tensor)
         width = layers[-1].writes.stop
     final_filters = None if transition is None else _read_transition(reader, transition, width)
     _require(bool(reader.weights.specs), "the block", "has no layers")
-    # One value is an error in training, which the ordinary modules raise.
-    batch_norms = any(spec.running is None for spec in reader.weights.specs)
-    _require(x.numel() > x.shape[1] or not batch_norms, "the input", "has one value per channel")
     schedule = Stage(x.shape[1], tuple(layers), transition is not None)
     return Part(schedule, reader.weights, reader.dtype, final_filters)
 

@@ -1,6 +1,7 @@
 """What a back end is: four ops of its own, and those that are built from them."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from .slabs import cut_slabs
 
 
 class Ops(ABC):
+    name: ClassVar[str]
+
     @abstractmethod
     def measure_moments(self, x: Tensor, out: Moments) -> None:
         """Fill `out` with the mean and biased variance of each channel of `x`."""

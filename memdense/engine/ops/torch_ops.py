@@ -30,6 +30,8 @@ def _affine(norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class TorchOps(Ops):
+    name = "torch"
+
     def measure_moments(self, x: Tensor, out: Moments) -> None:
         # Sums are taken around the mean of a sample, since E[x^2] - E[x]^2 fails on a large mean.
         matrix = as_rows(x)

@@ -9,6 +9,7 @@ from .operands import Moments, Norm, NormGrads, Pending, as_rows
 
 
 class TritonOps(Ops):
+    name = "triton"
     refusal = staticmethod(kernels.refusal)
 
     def measure_moments(self, x: Tensor, out: Moments) -> None:

@@ -1,0 +1,47 @@
+# PYTHON makes the virtual environments, and runs `gpu-check` with the packages it already has.
+PYTHON ?= python3
+OUT ?= gpu-results
+VENV := .venv
+
+.PHONY: demo test lint install-check test-oldest bench bench-kernels gpu-check
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/memdense compare
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install-check: $(VENV)/.installed
+	bash .ci/install-check $(VENV)/bin/python
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[dev]' 'torch==2.11.*' 'triton==3.6.*' \
+		'torchvision==0.26.*' 'typer==0.19.*' 'huggingface_hub==1.0.*'
+	.venv-oldest/bin/pytest
+
+bench: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m bench.run
+	$(VENV)/bin/python -m bench.report
+
+bench-kernels: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest bench --benchmark-columns=median,iqr
+
+gpu-check:
+	bash bench/gpu-check $(PYTHON) '$(OUT)'
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+# torchvision pins torch, so one call resolves both, whether or not `make demo` came first.
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,76 @@
+"""The networks that are measured side by side, all built from one description."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torchvision
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from memdense.catalog import Network
+
+MEMDENSE = "memdense"
+TORCHVISION = "torchvision"
+MEMORY_EFFICIENT = "torchvision, memory_efficient=True"
+CHECKPOINTED = "torchvision, all checkpointed"
+
+
+class _Checkpointed(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: Tensor | list[Tensor]) -> Tensor:
+        # A block goes on appending to the list that it hands to its layers.
+        result: Tensor = checkpoint(
+            self.inner, list(x) if isinstance(x, list) else x, use_reentrant=False
+        )
+        return result
+
+
+def _torchvision(network: Network, memory_efficient: bool = False) -> nn.Module:
+    """torchvision's DenseNet in the shape of `network`."""
+    ours = network.build(efficient=False)
+    blocks = [child for child in ours.features if isinstance(child, nn.ModuleDict)]
+    stem = ours.get_parameter("features.conv0.weight")
+    model: nn.Module = torchvision.models.DenseNet(
+        growth_rate=len(blocks[0].get_parameter("denselayer1.conv2.weight")),
+        block_config=[len(block) for block in blocks],
+        num_init_features=len(stem),
+        num_classes=ours.classifier.out_features,
+        memory_efficient=memory_efficient,
+    )
+    # The CIFAR networks differ in their stem and, with three blocks, in nothing else.
+    theirs = dict(model.get_submodule("features").named_children())
+    model.features = nn.Sequential(
+        OrderedDict(
+            (name, child if name == "conv0" else theirs[name])
+            for name, child in ours.features.named_children()
+        )
+    )
+    model.load_state_dict(ours.state_dict())
+    return model
+
+
+def _checkpointed(network: Network) -> nn.Module:
+    """`torch.utils.checkpoint` around the stem, every layer and every transition."""
+    model = _torchvision(network)
+    children = list(model.get_submodule("features").children())
+    first_block = next(at for at, child in enumerate(children) if isinstance(child, nn.ModuleDict))
+    stem = nn.Sequential(*children[:first_block])
+    # A lone convolution keeps only its input anyway.
+    parts = [_Checkpointed(stem) if len(stem) > 1 else stem]
+    for child in children[first_block:]:
+        if isinstance(child, nn.ModuleDict):
+            child.update({name: _Checkpointed(layer) for name, layer in child.items()})
+        parts.append(_Checkpointed(child) if isinstance(child, nn.Sequential) else child)
+    model.features = nn.Sequential(*parts)
+    return model
+
+
+CONTENDERS: dict[str, Callable[[Network], nn.Module]] = {
+    TORCHVISION: _torchvision,
+    MEMORY_EFFICIENT: lambda network: _torchvision(network, memory_efficient=True),
+    CHECKPOINTED: _checkpointed,
+    MEMDENSE: Network.build,
+}

@@ -1,0 +1,15 @@
+"""The `memdense` command."""
+
+import typer
+
+from ..measure import silence_profiler
+from .compare import compare_command
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("compare")(compare_command)
+
+
+@app.callback()
+def _start() -> None:
+    """Train DenseNets in a fraction of the memory, with the same results."""
+    silence_profiler()

@@ -1,0 +1,151 @@
+"""`memdense compare`: its options, and its report as tables or JSON."""
+
+import json
+from dataclasses import asdict
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..catalog import Network
+from ..compare import Comparison, compare
+from ..engine.ops.backends import Backend, select_ops
+from ..images import find_images, load_image
+from ..machine import describe_machine, find_device
+from ..step import Batch, Precision
+
+_DISAGREE, _CANNOT_RUN = 1, 2
+
+
+def compare_command(
+    model: Annotated[
+        str, typer.Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")
+    ] = "121",
+    growth_rate: Annotated[
+        int | None, typer.Option(min=1, help="Default: the model's own; 12 for bc and basic.")
+    ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option("--batch", "--batch-size", min=1, help="Default: 8, or all images if fewer."),
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option("--size", "--image-size", min=1, help="Default: 224; 32 for bc and basic."),
+    ] = None,
+    precision: Annotated[Precision, typer.Option(help="16 bits mean autocast.")] = "float32",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    backend: Annotated[Backend, typer.Option(help="auto is triton on CUDA.")] = "auto",
+    weights: Annotated[Literal["imagenet"] | None, typer.Option(help="Default: random.")] = None,
+    images: Annotated[Path | None, typer.Option(help="A folder. Default: random input.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For all that is random.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Train a plain and an efficient DenseNet for a step; compare memory, time and results.
+
+    Exits with 1 if they disagree, and with 2 if the comparison cannot be run.
+    """
+    messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    try:
+        network, target = Network.parse(model, growth_rate), find_device(device)
+        dtype = getattr(torch, precision)
+        ops = select_ops(backend, target, dtype)
+        torch.manual_seed(seed)
+        pixels = _pixels(images, batch, size or network.usual_size)
+        plain = network.build(weights, efficient=False).to(target)
+        efficient = network.build(backend=backend).to(target)
+        efficient.load_state_dict(plain.state_dict())
+        labels = torch.randint(plain.classifier.out_features, (len(pixels),))
+        with messages.status(f"Training {network.title} both ways"):
+            result = compare(
+                plain, efficient, Batch(pixels.to(target), labels.to(target), precision)
+            )
+    except (ValueError, OSError, RuntimeError, OverflowError) as error:
+        messages.print(f"Error: {error}")
+        if isinstance(error, torch.OutOfMemoryError):
+            messages.print("The plain model has to fit too, in float64: lower --batch or --size.")
+        raise typer.Exit(_CANNOT_RUN) from error
+
+    setup = {
+        "model": network.title,
+        "batch": len(pixels),
+        "size": pixels.shape[-1],
+        "precision": precision,
+        "backend": ops.name,
+        "weights": weights or "random",
+        "images": str(images or "random"),
+        **describe_machine(target),
+    }
+    if as_json:
+        # Strict JSON has no NaN or infinity, which a disagreement may hold: they become null.
+        report = json.dumps(setup | asdict(result))
+        print(json.dumps(json.loads(report, parse_constant=lambda _: None), indent=2))
+    else:
+        _print_tables(setup, result)
+    if not result.agree:
+        raise typer.Exit(_DISAGREE)
+
+
+def _pixels(folder: Path | None, batch: int | None, size: int) -> torch.Tensor:
+    usual_batch = 8
+    if folder is None:
+        return torch.randn(batch or usual_batch, 3, size, size)
+    loaded = [load_image(path, size) for path in find_images(folder)[: batch or usual_batch]]
+    return torch.stack(list(islice(cycle(loaded), batch or len(loaded)))).contiguous()
+
+
+def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(
+        "{model}, batch {batch}, {size} px, {precision}, {weights} weights, {images} images\n"
+        "{device} ({hardware}), {backend} back end".format_map(setup),
+        soft_wrap=True,
+    )
+    plain, efficient = result.plain, result.efficient
+    costs = _table("One training step", "Plain", "Efficient", "Ratio")
+    costs.add_row(
+        "Peak memory",
+        f"{plain.peak_bytes / 1e6:,.1f} MB",
+        f"{efficient.peak_bytes / 1e6:,.1f} MB",
+        f"{efficient.peak_bytes / plain.peak_bytes:.3f}",
+    )
+    costs.add_row(
+        "Time",
+        f"{plain.step_seconds * 1e3:,.1f} ms",
+        f"{efficient.step_seconds * 1e3:,.1f} ms",
+        f"{efficient.step_seconds / plain.step_seconds:.3f}",
+    )
+    differences = _table(
+        "Relative\ndifference",
+        "Efficient\nvs plain",
+        "Efficient's\nrounding",
+        "Plain's\nrounding",
+        "Both in\nfloat64",
+        "Agree",
+    )
+    for kind, difference in result.differences.items():
+        *distances, agree = asdict(difference).values()
+        cells = (f"{distance:.1e}" for distance in distances)
+        differences.add_row(kind.capitalize(), *cells, "yes" if agree else "NO")
+    console.print(costs, differences)
+    console.print("Rounding is the distance from the plain model's result in float64.")
+    if result.draws > 1:
+        console.print(
+            f"To tell rounding luck from a fault, the step was run {result.draws} times, with "
+            "slight noise on the input. These are the last run's differences."
+        )
+    if result.agree:
+        console.print("The two models agree.", style="green")
+    else:
+        console.print("The two models DISAGREE by more than rounding explains.", style="red")
+
+
+def _table(label: str, *columns: str) -> Table:
+    table = Table(label, box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column, justify="right")
+    return table

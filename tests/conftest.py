@@ -1,0 +1,77 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this as it is imported, which torchvision may do, so it comes first.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from hypothesis import HealthCheck, settings
+
+import memdense
+from memdense.engine.ops.torch_ops import TorchOps
+from memdense.engine.ops.triton_ops import TritonOps
+from support import TARGETS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    """Seeded, without TF32, and with new memory full of NaN so that a stale read shows."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[pytest.param(t, id=t.id, marks=t.marks) for t in TARGETS])
+def target(request):
+    """Each device and back end in turn."""
+    chosen = request.param
+    if chosen.backend == "triton" and (reason := TritonOps.refusal(chosen.device)):
+        pytest.skip(reason)
+    return chosen
+
+
+@pytest.fixture
+def fast_target(target):
+    """The same, less Triton's interpreter, for work that would take it many minutes."""
+    if target.interpreted:
+        pytest.skip("too large for the interpreter")
+    return target
+
+
+@pytest.fixture
+def ops(target):
+    return TritonOps() if target.backend == "triton" else TorchOps()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def imagenet_weights():
+    """Fetch DenseNet-121's weights. Away from CI, a machine that is offline skips these tests."""
+    try:
+        memdense.DenseNet121(weights="imagenet")
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

@@ -1,0 +1,187 @@
+"""Building pairs of models, stepping them, and comparing the results."""
+
+import copy
+import os
+import subprocess
+import sys
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import memdense
+from memdense.engine.ops import slabs
+from memdense.engine.ops.base import Ops
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"growth_rate": 4, "block_config": (2, 2), "num_init_features": 6, "bn_size": 2}
+TINY = SMALL | {"block_config": (1, 1), "stem": "cifar"}
+
+
+class Target(NamedTuple):
+    device: torch.device
+    backend: str
+
+    @property
+    def id(self):
+        return f"{self.device}-{self.backend}"
+
+    @property
+    def marks(self):
+        return [pytest.mark.cuda] if self.device.type == "cuda" else []
+
+    @property
+    def interpreted(self):
+        return self.id == "cpu-triton"
+
+    def images(self, *shape, dtype=torch.float64):
+        return (torch.randn(shape) + 0.5).to(self.device, dtype)
+
+
+CPU = Target(torch.device("cpu"), "torch")
+TARGETS = [Target(torch.device(d), b) for d in ("cpu", "cuda") for b in ("torch", "triton")]
+
+
+def randomise_norms(model):
+    """Give every BatchNorm values like trained ones: some weights negative, one of them zero."""
+    with torch.no_grad():
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.weight.normal_(0.7, 0.6)
+                norm.weight[1:2] = 0
+                norm.bias.normal_(0.1, 0.3)
+                norm.running_mean.normal_(0, 0.3)
+                norm.running_var.uniform_(0.5, 2)
+    return model
+
+
+def model_pair(target, dtype=torch.float64, **config):
+    """A plain and an efficient model with the same weights."""
+    config = {"num_classes": 5} | (config or SMALL)
+    plain = randomise_norms(memdense.DenseNet(**config, efficient=False))
+    efficient = memdense.DenseNet(**config, backend=target.backend)
+    efficient.load_state_dict(plain.state_dict())
+    return plain.to(target.device, dtype), efficient.to(target.device, dtype)
+
+
+def loss_of(output):
+    """A loss that gives every element a gradient of its own, the same on every call."""
+    weights = torch.arange(output.numel(), device=output.device, dtype=torch.float64).cos()
+    return (output.double() * weights.view(output.shape)).sum()
+
+
+def state_of(model):
+    grads = {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()}
+    return grads | {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+
+def step(model, x, autocast=None, input_grad=True):
+    """The output, every gradient and every buffer after one forward and backward pass."""
+    x = x.detach().requires_grad_(input_grad)
+    with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+        output = model(x)
+    loss_of(output).backward()
+    return {"output": output.detach(), "input.grad": x.grad} | state_of(model)
+
+
+def distance(result, reference):
+    result, reference = (t.detach().to("cpu", torch.float64) for t in (result, reference))
+    return float((result - reference).norm() / reference.norm())
+
+
+def assert_same(results, references, tolerance=1e-9):
+    """Each tensor within `tolerance` of its reference, relative to that reference's norm.
+
+    A gradient that is zero in theory holds only rounding noise, so no gradient is held to a
+    scale below a ten-thousandth of the largest one.
+    """
+    assert list(results) == list(references)
+    grads = [t for name, t in references.items() if name.endswith(".grad") and t is not None]
+    floor = 1e-4 * max((float(grad.detach().norm()) for grad in grads), default=0)
+    for name, reference in references.items():
+        result = results[name]
+        assert (result is None) == (reference is None), name
+        if reference is not None:
+            assert (result.shape, result.dtype) == (reference.shape, reference.dtype), name
+            result, reference = result.detach().double(), reference.detach().double()
+            scale = max(float(reference.norm()), floor if name.endswith(".grad") else 0)
+            assert float((result - reference).norm()) <= tolerance * scale, name
+
+
+@contextmanager
+def counting_ops():
+    """Count calls of each back end's own ops, by `(back end, op)`."""
+    counts = Counter()
+
+    def counted(backend, name):
+        original = getattr(backend, name)
+
+        def call(*args, **kwargs):
+            counts[backend.name, name] += 1
+            return original(*args, **kwargs)
+
+        return mock.patch.object(backend, name, call)
+
+    with ExitStack() as stack:
+        for backend in Ops.__subclasses__():
+            for name in Ops.__abstractmethods__:
+                stack.enter_context(counted(backend, name))
+        yield counts
+
+
+@contextmanager
+def fused(target, ordinary_norms=1):
+    """Prove that the engine ran on `target`'s back end, and that it left few norms to torch.
+
+    Of a whole efficient model only `norm5` is called as a module.
+    """
+    called = set()
+    forward = nn.BatchNorm2d.forward
+
+    def spy(norm, x):
+        called.add(norm)
+        return forward(norm, x)
+
+    with counting_ops() as counts, mock.patch.object(nn.BatchNorm2d, "forward", spy):
+        yield counts
+    assert {backend for backend, _ in counts} == {target.backend}
+    assert len(called) == ordinary_norms
+
+
+def assert_same_step(target, plain, efficient, x, ordinary_norms=1, **options):
+    expected = step(plain, x, **options)
+    with fused(target, ordinary_norms):
+        assert_same(step(efficient, x, **options), expected)
+
+
+@contextmanager
+def pieces_of(elements):
+    """Make small tensors split as large ones do."""
+    with (
+        mock.patch.object(slabs, "_CPU_ELEMENTS", elements),
+        mock.patch.object(slabs, "_ACCELERATOR_BYTES", elements * 8),
+    ):
+        yield
+
+
+def in_float64(model):
+    return copy.deepcopy(model).double()
+
+
+def run_python(*arguments, **variables):
+    """Run a fresh Python on this checkout, outside Triton's interpreter, and return its output."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    path = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=inherited | {"PYTHONPATH": path} | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

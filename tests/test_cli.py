@@ -1,0 +1,104 @@
+"""`memdense compare`."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from skimage import data
+from typer.testing import CliRunner
+
+from memdense.cli import app
+from memdense.engine.ops.torch_ops import TorchOps
+from support import counting_ops, run_python
+
+QUICK = ["--model", "bc-10", "--batch", "4", "--size", "16", "--device", "cpu"]
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["compare", *map(str, arguments)])
+
+
+def report(*arguments, exit_code=0):
+    result = run("--json", *arguments)
+    assert result.exit_code == exit_code, result.output
+    return json.loads(result.stdout)
+
+
+def test_prints_memory_time_and_differences():
+    output = run_python("-m", "memdense", "compare", *QUICK)
+    for text in ("DenseNet-BC-10", "Peak memory", "Time", "Gradients", "rounding", "models agree"):
+        assert text in output
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_json_report(fast_target, precision):
+    where = ["--device", fast_target.device, "--backend", fast_target.backend]
+    with counting_ops() as counts:
+        result = report("--model", "bc-22", "--size", 16, "--precision", precision, *where)
+    assert {backend for backend, _ in counts} == {result["backend"]} == {fast_target.backend}
+    assert (result["agree"], result["batch"], result["precision"]) == (True, 8, precision)
+    assert 0 < result["efficient"]["peak_bytes"] < result["plain"]["peak_bytes"]
+    assert 0 < result["differences"]["gradients"]["both_in_float64"] < 1e-9
+    assert result["differences"]["outputs"]["plain_rounding"] > 1e-8
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rounding_luck_on_a_tiny_input_is_no_disagreement(seed):
+    tiny = ["--batch", 2, "--size", 8, "--precision", "bfloat16", "--seed", seed]
+    assert report(*QUICK, *tiny)["agree"]
+
+
+def test_an_ill_conditioned_input_is_no_disagreement():
+    # The last block's norms see two values each.
+    assert report("--batch", 2, "--size", 32, "--growth-rate", 8, "--device", "cpu")["agree"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"),
+    [(torch.float64, 1 + 1e-6), (torch.float32, 1.02), (torch.float32, torch.nan)],
+)
+def test_a_fault_in_either_precision_fails_the_command(monkeypatch, dtype, factor):
+    settle = TorchOps.settle_gradient
+
+    def faulty(ops, pending, x, mean, out):
+        settle(ops, pending, x, mean, out)
+        out *= factor if out.dtype == dtype else 1
+
+    monkeypatch.setattr(TorchOps, "settle_gradient", faulty)
+    differences = report(*QUICK, exit_code=1)["differences"]
+    assert (differences["outputs"]["agree"], differences["gradients"]["agree"]) == (True, False)
+    assert "DISAGREE" in run(*QUICK).stdout
+
+
+@pytest.mark.usefixtures("imagenet_weights")
+def test_imagenet_weights_on_photographs(tmp_path):
+    folder = tmp_path / "[my] photos :smile:"
+    folder.mkdir()
+    for name in ("coffee", "chelsea", "camera"):
+        Image.fromarray(getattr(data, name)()).save(folder / f"{name}.jpg")
+    result = run("--weights", "imagenet", "--images", folder, "--size", 96)
+    assert result.exit_code == 0, result.output
+    assert "batch 3" in result.stdout
+    assert str(folder) in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "resnet"], "bc-DEPTH"),
+        (["--model", "bc-11"], "10 or 16"),
+        (["--size", "3"], "4x4"),
+        (["--batch", "0"], "batch"),
+        (["--device", "tpu"], "device must be"),
+        (["--precision", "int8"], "float16"),
+        (["--weights", "imagenet"], "no imagenet weights exist for DenseNet-BC-10"),
+        (["--images", "missing"], "missing is not a folder"),
+        (["--images", "."], "holds no images"),
+    ],
+)
+def test_bad_options_exit_with_the_cause(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    result = run(*QUICK, *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr

@@ -1,0 +1,204 @@
+"""What the engine cannot reproduce runs as ordinary modules, and gives the plain results."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+from memdense import FallbackWarning
+from support import (
+    CPU,
+    SMALL,
+    TINY,
+    assert_same,
+    assert_same_step,
+    fused,
+    loss_of,
+    model_pair,
+    state_of,
+    step,
+)
+
+LAYER = "denseblock2.denselayer1"
+
+
+class DoubledNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def replace(name, module):
+    return name, lambda features: features.set_submodule(name, module().double())
+
+
+def alter(name, change):
+    return name, lambda features: change(features.get_submodule(name))
+
+
+def share_norm(block):
+    block.denselayer2.norm2 = block.denselayer1.norm2
+
+
+EDITS = {
+    "activation": replace(f"{LAYER}.relu1", nn.SiLU),
+    "group norm": replace(f"{LAYER}.norm2", lambda: nn.GroupNorm(2, 8)),
+    "norm subclass": replace("transition1.norm", lambda: DoubledNorm(14)),
+    "dilation": replace(f"{LAYER}.conv2", lambda: nn.Conv2d(8, 4, 3, 1, 2, 2, bias=False)),
+    "groups": replace(f"{LAYER}.conv2", lambda: nn.Conv2d(8, 4, 3, 1, 1, groups=2, bias=False)),
+    "bias": replace("conv0", lambda: nn.Conv2d(3, 6, 7, 2, 3)),
+    "max pooling": replace("transition1.pool", lambda: nn.MaxPool2d(2)),
+    "divisor": replace("transition1.pool", lambda: nn.AvgPool2d(2, divisor_override=3)),
+    "wide transition": replace("transition1.conv", lambda: nn.Conv2d(14, 7, 3, 1, 1, bias=False)),
+    "ceil mode": alter("pool0", lambda pool: setattr(pool, "ceil_mode", True)),
+    "reflection": alter(f"{LAYER}.conv2", lambda conv: setattr(conv, "padding_mode", "reflect")),
+    "forward hook": alter(f"{LAYER}.conv2", lambda m: m.register_forward_hook(lambda *a: a[2] * 2)),
+    "pre-hook": alter("relu0", lambda m: m.register_forward_pre_hook(lambda _, a: a[0] + 1)),
+    "backward hook": alter(
+        f"{LAYER}.conv1", lambda m: m.register_full_backward_hook(lambda _, g, __: (g[0] * 2,))
+    ),
+    "forward": alter(f"{LAYER}.relu2", lambda relu: setattr(relu, "forward", torch.tanh)),
+    "pruning": alter(f"{LAYER}.conv1", lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
+    "weight norm": alter(f"{LAYER}.conv1", parametrizations.weight_norm),
+    "shared norm": ("norm2", lambda features: share_norm(features.denseblock2)),
+}
+
+
+@pytest.mark.parametrize(("name", "edit"), EDITS.values(), ids=EDITS)
+def test_an_edit_takes_effect_and_is_named(name, edit):
+    plain, efficient = model_pair(CPU)
+    for model in (plain, efficient):
+        torch.manual_seed(1)
+        edit(model.features)
+    x = CPU.images(2, 3, 20, 20)
+    with pytest.warns(FallbackWarning, match=name.split(".")[-1]) as caught:
+        assert_same(step(efficient, x), step(plain, x))
+    assert len([warning for warning in caught if warning.category is FallbackWarning]) == 1
+
+
+def test_only_the_hooked_block_falls_back_and_only_while_hooked():
+    plain, efficient = model_pair(CPU)
+    x = CPU.images(2, 3, 16, 16)
+    seen = []
+    hook = efficient.features.get_submodule(LAYER).register_forward_hook(lambda *a: seen.append(a))
+    with pytest.warns(FallbackWarning):
+        assert_same_step(CPU, plain, efficient, x, ordinary_norms=5)
+    hook.remove()
+    assert_same_step(CPU, plain, efficient, x)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("name", ["denseblock1", "transition1"])
+def test_a_hook_on_a_whole_block_or_transition_keeps_it_fused(name):
+    plain, efficient = model_pair(CPU)
+    for model in (plain, efficient):
+        model.features.get_submodule(name).register_forward_hook(lambda *a: a[2].sin())
+    assert_same_step(CPU, plain, efficient, CPU.images(2, 3, 16, 16))
+
+
+def test_a_global_hook_reaches_every_module():
+    _, model = model_pair(CPU)
+    seen = set()
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.add(m)), torch.no_grad():
+        model(CPU.images(2, 3, 16, 16))
+    assert seen == set(model.modules())
+
+
+def test_slices_stay_fused_on_their_back_end(target):
+    plain, efficient = (model.features[:5] for model in model_pair(target))
+    assert_same_step(target, plain, efficient, target.images(2, 3, 16, 16), ordinary_norms=0)
+
+
+@pytest.mark.parametrize("input_layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("model_layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_features_have_the_plain_layout(device, input_layout, model_layout):
+    models = [m.to(device, memory_format=model_layout) for m in model_pair(CPU, torch.float32)]
+    x = torch.randn(2, 3, 16, 16, device=device).contiguous(memory_format=input_layout)
+    for end in (4, 5, 6, 8):
+        assert models[1].features[:end](x).stride() == models[0].features[:end](x).stride()
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_gradient_penalty(target, training):
+    plain, efficient = (model.train(training) for model in model_pair(target))
+    x = target.images(2, 3, 16, 16).requires_grad_()
+
+    def penalised(model):
+        loss = loss_of(model(x).tanh())
+        grads = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
+        (loss + sum(grad.square().sum() for grad in grads)).backward()
+        return state_of(model)
+
+    expected = penalised(plain)
+    with fused(target):
+        assert_same(penalised(efficient), expected)
+
+
+def test_second_derivatives_use_the_forward_dropout_masks():
+    _, model = model_pair(CPU, **TINY, drop_rate=0.3)
+
+    def logits(x):
+        torch.manual_seed(1)
+        return model(x)
+
+    assert torch.autograd.gradgradcheck(logits, CPU.images(2, 3, 4, 4).requires_grad_())
+
+
+def forward_mode(model, x):
+    with forward_ad.dual_level(), torch.no_grad():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def exported(model, x):
+    batch = {0: torch.export.Dim("batch", min=2, max=64)}
+    return torch.export.export(model, (x,), dynamic_shapes=(batch,)).module()(x.repeat(2, 1, 1, 1))
+
+
+TRANSFORMS = {
+    "func.grad": lambda model, x: torch.func.grad(lambda x: loss_of(model(x)))(x),
+    "vmap": lambda model, x: torch.vmap(model)(x[:, None]),
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),))[1],
+    "forward mode": forward_mode,
+    "batched grads": lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+    "script": lambda model, x: torch.jit.script(model)(x),
+    "trace": lambda model, x: torch.jit.trace(model, x)(x.repeat(2, 1, 2, 1)),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model)(x),
+    "export": exported,
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_transforms_and_tracers(transform):
+    x = CPU.images(2, 3, 16, 16)
+    expected, result = ({"y": transform(model.eval(), x)} for model in model_pair(CPU))
+    assert_same(result, expected)
+
+
+def test_torch_compile_leaves_the_engine_running():
+    plain, efficient = model_pair(CPU, **SMALL, stem="cifar")
+    x = CPU.images(2, 3, 8, 8)
+    efficient.compile(backend="aot_eager")
+    assert_same_step(CPU, plain, efficient, x)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_inside_activation_checkpointing(reentrant):
+    x = CPU.images(2, 3, 16, 16).requires_grad_()
+    models = model_pair(CPU)
+    for model in models:
+        loss_of(checkpoint(model, x, use_reentrant=reentrant)).backward()
+    assert_same(*map(state_of, models))
+
+
+def test_saved_tensors_may_come_back_in_another_layout(target):
+    plain, efficient = model_pair(target)
+
+    def transposed(tensor):
+        return tensor.mT.contiguous().mT if tensor.dim() == 4 else tensor.clone()
+
+    x = target.images(2, 3, 16, 16)
+    expected = step(plain, x)
+    with fused(target), torch.autograd.graph.saved_tensors_hooks(transposed, lambda t: t):
+        assert_same(step(efficient, x), expected)

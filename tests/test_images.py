@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from skimage import data
+
+from memdense.images import find_images, load_image
+
+
+@pytest.fixture
+def load(tmp_path):
+    def save_and_load(image, name, **options):
+        image.save(tmp_path / name, **options)
+        return load_image(tmp_path / name, 48)
+
+    return save_and_load
+
+
+@pytest.fixture
+def photo():
+    return Image.fromarray(data.chelsea())
+
+
+def test_is_normalised_as_for_imagenet(load):
+    pixels = load(Image.new("RGB", (70, 50), (255, 0, 51)), "flat.png")
+    expected = torch.tensor([0.515 / 0.229, -0.456 / 0.224, -0.206 / 0.225])
+    torch.testing.assert_close(pixels, expected[:, None, None].expand(3, 48, 48))
+
+
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("CMYK", "a.tif"), ("P", "a.gif")])
+def test_colour_modes_give_the_same_picture(load, photo, mode, name):
+    difference = load(photo.convert(mode), name) - load(photo, "clean.png")
+    assert difference.abs().mean() < 0.02
+
+
+def test_exif_rotation_is_applied(load, photo):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    sideways = photo.transpose(Image.Transpose.ROTATE_90)
+    assert torch.equal(load(sideways, "phone.png", exif=exif), load(photo, "clean.png"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "name"),
+    [("<u2", 4095, "a.png"), ("<u2", 65535, "a.tif"), (">u2", 4095, "a.tif"), ("f4", 1, "a.tif")],
+)
+def test_deep_grey_is_scaled_and_not_clipped(load, dtype, top, name):
+    ramp = np.tile(np.linspace(0, 1, 48), (48, 1))
+    deep = load(Image.fromarray((ramp * top).astype(dtype)), name)
+    clean = load(Image.fromarray((ramp * 255).round().astype("u1")), "clean.png")
+    torch.testing.assert_close(deep, clean, rtol=0, atol=0.02)
+
+
+def test_finds_images_as_people_keep_them(tmp_path):
+    names = ["b/Café 1.JPG", "a.png", ".hidden.png", ".cache/c.png", "notes.txt", "b/._a.png"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert find_images(tmp_path) == [tmp_path / "a.png", tmp_path / "b/Café 1.JPG"]
+
+
+def test_a_cut_off_file_is_named(tmp_path, photo):
+    path = tmp_path / "cut.jpg"
+    photo.save(path)
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(OSError, match=r"cut\.jpg cannot be read"):
+        load_image(path, 32)

@@ -1,0 +1,144 @@
+"""float32 and 16 bits, where a model is held to twice the plain model's error against float64."""
+
+import copy
+import statistics
+
+import pytest
+import torch
+from torch import nn
+
+import memdense
+from memdense.engine.ops import operands
+from memdense_kernels import tiles
+from support import SMALL, distance, fused, in_float64, loss_of, model_pair, step
+
+HALVES = [torch.bfloat16, torch.float16]
+
+
+def joined(results, suffix):
+    return torch.cat([t.double().flatten() for name, t in results.items() if name.endswith(suffix)])
+
+
+def assert_as_accurate_as_plain(target, plain, efficient, shape, dtype, norms=1, **options):
+    """Take the median over several inputs: on any one, a flipped ReLU can favour either model."""
+    ratios = {kind: [] for kind in ("output", ".grad", "running_mean", "running_var")}
+    state = copy.deepcopy(plain.state_dict())
+    for _ in range(5 if target.interpreted else 15):
+        for model in (plain, efficient):
+            model.load_state_dict(state)
+            model.zero_grad()
+        x = target.images(*shape, dtype=dtype)
+        exact = step(in_float64(plain), x.double())
+        theirs = step(plain, x, **options)
+        with fused(target, norms):
+            ours = step(efficient, x, **options)
+        assert [t.dtype for t in ours.values()] == [t.dtype for t in theirs.values()]
+        for kind, values in ratios.items():
+            errors = [distance(joined(r, kind), joined(exact, kind)) for r in (ours, theirs)]
+            # Buffers are exact in eval mode.
+            values.append(errors[0] / max(errors[1], torch.finfo(torch.float32).eps))
+    medians = {kind: statistics.median(values) for kind, values in ratios.items()}
+    assert all(median <= 2 for median in medians.values()), medians
+
+
+def keep_relus_open(*models):
+    """A ReLU that rounding flips in one model alone would drown the error under test."""
+    for model in models:
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.bias.data = 6 * norm.weight.data.abs() + 0.1
+
+
+def test_float32(target):
+    models = model_pair(target, torch.float32)
+    assert_as_accurate_as_plain(target, *models, (6, 3, 24, 24), torch.float32)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("how", ["autocast", "cast model"])
+def test_16_bits(target, how, dtype, training):
+    stored, autocast = (torch.float32, dtype) if how == "autocast" else (dtype, None)
+    models = [model.train(training) for model in model_pair(target, stored)]
+    assert_as_accurate_as_plain(target, *models, (6, 3, 24, 24), stored, autocast=autocast)
+
+
+def test_a_float32_input_to_a_block_stays_float32_under_autocast(target):
+    blocks = [model.features.denseblock1 for model in model_pair(target, torch.float32)]
+    shape = (4, 6, 10, 10)
+    assert_as_accurate_as_plain(target, *blocks, shape, torch.float32, 0, autocast=torch.bfloat16)
+
+
+def test_backward_inside_autocast_gives_the_same_gradients(target):
+    model = model_pair(target, torch.float32)[1].features[:-1]
+    with fused(target, ordinary_norms=0):
+        with torch.autocast(target.device.type, torch.bfloat16):
+            loss = loss_of(model(target.images(2, 3, 16, 16, dtype=torch.float32)))
+            inside = torch.autograd.grad(loss, model.parameters(), retain_graph=True)
+        assert all(map(torch.equal, inside, torch.autograd.grad(loss, model.parameters())))
+
+
+def test_a_large_mean_with_a_small_variance(target):
+    blocks = [model.features.denseblock1 for model in model_pair(target, torch.float32)]
+    keep_relus_open(*blocks)
+    x = 1000 + 0.1 * target.images(8, 6, 16, 16, dtype=torch.float32)
+    exact = step(in_float64(blocks[0]), x.double())
+    with fused(target, ordinary_norms=0):
+        ours = step(blocks[1], x)
+    # float32 holds these inputs to 6e-4 of their spread. E[x^2] - E[x]^2 would lose all of it.
+    assert distance(ours["output"][:, 6:], exact["output"][:, 6:]) < 6e-4
+    assert distance(joined(ours, ".grad"), joined(exact, ".grad")) < 6e-4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
+def test_an_overflow_reaches_the_gradient_scaler(target):
+    _, model = model_pair(target, torch.float32)
+    # Only the first stage is trained, so the overflow has to cross the fused path to be seen.
+    optimiser = torch.optim.SGD(model.features.denseblock1.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler(target.device.type, init_scale=2.0**40)
+    with fused(target):
+        with torch.autocast(target.device.type, torch.float16):
+            loss = loss_of(model(target.images(2, 3, 16, 16, dtype=torch.float32)))
+        scaler.scale(loss).backward()
+    scaler.step(optimiser)
+    scaler.update()
+    assert scaler.get_scale() == 2.0**39
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def weight_gradient_errors(target, **options):
+    """bfloat16 errors in a block's first two filters, over 262,144 rows.
+
+    `conv1` reads the gradient that `norm2` corrects, and `conv2` the one that waits in the buffer.
+    """
+    torch.manual_seed(0)
+    model = memdense.DenseNet(**SMALL | {"num_init_features": 8}, **options)
+    block = model.features.denseblock1.to(target.device)
+    exact = memdense.DenseNet(**SMALL | {"num_init_features": 8}, efficient=False)
+    exact = exact.features.denseblock1.to(target.device, torch.float64)
+    keep_relus_open(block)
+    exact.load_state_dict(block.state_dict())
+    x = target.images(16, 8, 128, 128, dtype=torch.bfloat16)
+    grad = torch.randn(16, 16, 128, 128).to(target.device, torch.bfloat16)
+    grad[:, :12] = 0  # The first layer is reached only through the second's norm.
+
+    exact(x.double()).backward(grad.double())
+    with torch.autocast(target.device.type, torch.bfloat16):
+        output = block(x)
+    output.backward(grad)
+    names = ("denselayer1.conv1.weight", "denselayer1.conv2.weight")
+    return [distance(block.get_parameter(n).grad, exact.get_parameter(n).grad) for n in names]
+
+
+def test_the_batch_correction_survives_bfloat16_rounding(target, monkeypatch):
+    if target.interpreted:  # It takes milliseconds per tile, whatever the tile's size.
+        monkeypatch.setattr(tiles, "_TILES", [tiles.Tile(rows=2**14, channels=16)])
+    with fused(target, ordinary_norms=4):  # Those of the float64 reference.
+        ours = weight_gradient_errors(target, backend=target.backend)
+    assert max(ours) <= 2 * max(weight_gradient_errors(target, efficient=False))
+    assert max(ours) < 0.1
+
+
+def test_that_size_is_large_enough_to_lose_an_undithered_correction(fast_target, monkeypatch):
+    monkeypatch.setattr(operands, "_DITHER", 1.0)
+    assert min(weight_gradient_errors(fast_target, backend=fast_target.backend)) > 0.1

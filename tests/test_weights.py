@@ -1,0 +1,59 @@
+import pytest
+import torch
+import torchvision
+from skimage import data
+
+import memdense
+from support import assert_same, run_python
+
+needs_weights = pytest.mark.usefixtures("imagenet_weights")
+
+
+@needs_weights
+def test_recognises_photographs_and_loads_into_torchvision():
+    preset = torchvision.models.DenseNet121_Weights.IMAGENET1K_V1
+    photos = (torch.from_numpy(photo).permute(2, 0, 1) for photo in (data.coffee(), data.chelsea()))
+    x = torch.stack([preset.transforms()(photo) for photo in photos])
+    ours, theirs = memdense.DenseNet121(weights="imagenet"), torchvision.models.densenet121()
+    theirs.load_state_dict(ours.state_dict())
+    with torch.no_grad():
+        logits = ours.eval()(x)
+        torch.testing.assert_close(logits, theirs.eval()(x), rtol=0, atol=1e-4)
+    coffee, cat = (preset.meta["categories"][index] for index in logits.argmax(1))
+    assert coffee == "espresso"
+    assert cat in ("tabby", "tiger cat", "Egyptian cat")
+
+
+@needs_weights
+def test_a_grey_model_with_a_new_head_keeps_the_backbone():
+    colour = memdense.DenseNet121(weights="imagenet").double().eval()
+    grey = memdense.DenseNet121(weights="imagenet", in_channels=1, num_classes=14).double().eval()
+    x = torch.randn(1, 1, 32, 32, dtype=torch.float64)
+    assert grey(x).shape == (1, 14)
+    # The filters were summed in float32.
+    assert_same({"y": grey.features(x)}, {"y": colour.features(x.expand(1, 3, 32, 32))}, 1e-5)
+
+
+@needs_weights
+@pytest.mark.parametrize(
+    "change", [{"growth_rate": 8}, {"block_config": (6, 12, 24)}, {"in_channels": 4}]
+)
+def test_a_changed_architecture_has_no_weights(change):
+    with pytest.raises(ValueError, match=r"no ImageNet weights exist for this variant.*features\."):
+        memdense.DenseNet121(weights="imagenet", **change)
+
+
+def test_densenet264_has_no_weights():
+    with pytest.raises(ValueError, match=r"no ImageNet weights exist for DenseNet264.*DenseNet201"):
+        memdense.DenseNet264(weights="imagenet")
+
+
+def test_offline_says_so(tmp_path):
+    script = (
+        "import memdense\n"
+        "try: memdense.DenseNet121(weights='imagenet')\n"
+        "except OSError as error: print(error)"
+    )
+    message = run_python("-c", script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "timm/densenet121.tv_in1k" in message
+    assert "If this machine is offline" in message
