@@ -59,7 +59,7 @@ def _checkpointed(network: Network) -> nn.Module:
     first_block = next(at for at, child in enumerate(children) if isinstance(child, nn.ModuleDict))
     stem = nn.Sequential(*children[:first_block])
     # A lone convolution keeps only its input anyway.
-    parts = [_Checkpointed(stem) if len(stem) > 1 else stem]
+    parts: list[nn.Module] = [_Checkpointed(stem) if len(stem) > 1 else stem]
     for child in children[first_block:]:
         if isinstance(child, nn.ModuleDict):
             child.update({name: _Checkpointed(layer) for name, layer in child.items()})

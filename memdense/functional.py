@@ -28,7 +28,8 @@ def bn_relu(
     """`F.relu(F.batch_norm(...))` in one step, which keeps only `input` for backward.
 
     `input` is `[batch, channels, *positions]`. A channels-last tensor, or a slice of the channels
-    of one, is read where it lies. Any other layout is copied on the way in and out.
+    of one, is read where it lies. Any other layout is copied on the way in and out. Away from
+    CUDA, "auto" makes torch's own two calls, which are faster there.
     """
     require_choice("backend", backend, get_args(Backend))
     if not isinstance(input, Tensor | torch.fx.Proxy):
@@ -38,10 +39,11 @@ def bn_relu(
             raise ValueError(
                 f"input must have shape (batch, channels, ...), not {tuple(input.shape)}"
             )
-        # Where the planner refuses, torch either computes the result or names the bad argument.
-        with suppress(Unfusable):
-            vectors = (weight, bias, running_mean, running_var)
-            part = plan_norm_relu(input, vectors, training, momentum, eps)
-            return part.run_alone(input, backend)
+        if input.is_cuda or backend != "auto":
+            # Where the planner refuses, torch computes the result or names the bad argument.
+            with suppress(Unfusable):
+                vectors = (weight, bias, running_mean, running_var)
+                part = plan_norm_relu(input, vectors, training, momentum, eps)
+                return part.run_alone(input, backend)
     normed = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return F.relu(normed)
+    return F.relu(normed, inplace=True)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import memdense
-from support import assert_same, distance, fused, loss_of
+from support import CPU, assert_same, counting_ops, distance, fused, loss_of
 
 INPUTS = {
     "matrix": lambda make: make(9, 5),
@@ -45,6 +45,14 @@ def test_equals_batch_norm_then_relu(target, make_input, training):
         result = results(memdense.bn_relu, x, vectors, training=training, backend=target.backend)
     assert_same(result, expected)
     assert result["output"].stride() == expected["output"].stride()
+
+
+def test_the_default_back_end(device):
+    x, vectors = CPU.images(3, 5, 4).to(device), [v.to(device) for v in random_vectors(CPU)]
+    with counting_ops() as counts:
+        result = results(memdense.bn_relu, x, vectors, training=True)
+    assert_same(result, results(plain, x, vectors, training=True))
+    assert bool(counts["triton", "norm_relu"]) == (device.type == "cuda")
 
 
 def test_every_vector_is_optional_in_training(target):
@@ -94,8 +102,9 @@ def test_first_and_second_derivatives(target):
         (torch.ones(2, 5), {"backend": "cudnn"}, "backend must be one of"),
     ],
 )
-def test_bad_arguments_are_named_and_change_nothing(x, arguments, message):
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_bad_arguments_are_named_and_change_nothing(x, arguments, message, backend):
     running = {"running_mean": torch.zeros(5), "running_var": torch.ones(5)}
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
-        memdense.bn_relu(x, **running | arguments)
+        memdense.bn_relu(x, **running | {"backend": backend} | arguments)
     assert not running["running_mean"].any()
