@@ -5,6 +5,7 @@ asked for, and in float64, where rounding is too small to hide a fault.
 """
 
 import copy
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,10 @@ _TIMING_ROUNDS = {"cpu": 3, "cuda": 10}
 
 # Errors this small agree however lucky the plain model's rounding was.
 _FLOOR, _FLOAT64_FLOOR = 1e-5, 1e-9
+# A result of all zeros has an error of 1. Twice a bfloat16 gradient's error would let that pass,
+# so the margin is capped, and a plain result about as far off as zeros can prove nothing.
+_WIDEST_MARGIN = 0.1
+ALL_NOISE = 1 - _WIDEST_MARGIN
 # Gradients jump when rounding flips a ReLU, and on a small input a flip often hits one model and
 # spares the other. Luck changes with the least change of input; a fault does not.
 _MOST_DRAWS = 8
@@ -105,10 +110,16 @@ def _differences(
                 "nothing to compare with; try a larger input or another precision"
             )
         our_error, their_error = (_distance(r[kind], exact[kind]) for r in (ours, theirs))
-        agree = float64_agrees and our_error <= max(_FLOOR, 2 * their_error)
+        agree = float64_agrees and _is_rounding(our_error, their_error)
         distance = _distance(ours[kind], theirs[kind])
         differences[kind] = Difference(distance, our_error, their_error, float64_distance, agree)
     return differences
+
+
+def _is_rounding(our_error: float, their_error: float) -> bool:
+    if their_error >= ALL_NOISE:
+        return math.isfinite(our_error)
+    return our_error <= max(_FLOOR, their_error + min(their_error, _WIDEST_MARGIN))
 
 
 def _jittered(batch: Batch, amount: float) -> Batch:

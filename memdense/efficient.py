@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 
-from .engine.guards import is_observed, runs_eagerly
+from .engine.guards import runs_eagerly
 from .engine.ops.backends import Backend, FallbackWarning
 from .engine.part import Part
 from .engine.plan import Named, Unfusable, plan_stage, plan_stem
 from .features import Features, check_input
 from .layers import Chain, DenseBlock, Transition
+from .stock import is_stock
 
 _STEM_LENGTH = 4
 # Typed here because TorchScript rejects a `Literal` annotation in a class body.
@@ -27,11 +28,11 @@ _DEFAULT_BACKEND: Backend = "auto"
 class EfficientBlock(DenseBlock):
     backend = _DEFAULT_BACKEND
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
-            if runs_eagerly(x):
-                return _run_alone(self, x)
-        return self._call_children(x)
+            if not torch.compiler.is_exporting():
+                return _run_alone(self, init_features)
+        return self._call_children(init_features)
 
 
 class _EfficientChain(Chain):
@@ -45,27 +46,29 @@ class _EfficientChain(Chain):
 
 
 class EfficientTransition(_EfficientChain, Transition):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if runs_eagerly(x):
-                return _run_alone(self, x)
-        return self._call_children(x)
+            if not torch.compiler.is_exporting():
+                return _run_alone(self, input)
+        return self._call_children(input)
 
 
 class EfficientFeatures(_EfficientChain, Features):
     """Fuses the stem, and each block with its transition, and calls the other children."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if not torch.compiler.is_exporting():
-                return _run_features(self, x)
-        return self._call_children(x)
+                return _run_features(self, input)
+        return self._call_children(input)
 
 
 # `torch.compile` leaves the engine to run eagerly, which keeps its memory saving.
 @torch._disable_dynamo
 def _run_alone(module: EfficientBlock | EfficientTransition, x: Tensor) -> Tensor:
-    if isinstance(module, EfficientBlock):
+    if not runs_eagerly(x):
+        part = None
+    elif isinstance(module, EfficientBlock):
         part = _plan_or_warn("a dense block", lambda: plan_stage(module, None, x))
     else:
         part = _plan_or_warn("a transition", lambda: plan_stage(None, module, x))
@@ -101,9 +104,9 @@ def _leading_part(
         return None
     modules = [module for _, module in children[:_STEM_LENGTH]]
     first = modules[0]
-    if type(first) is EfficientBlock and not is_observed(first):
+    if type(first) is EfficientBlock and is_stock(first):
         after = modules[1] if len(modules) > 1 else None
-        if type(after) is not EfficientTransition or is_observed(after):
+        if type(after) is not EfficientTransition or not is_stock(after):
             after = None
         # On a refusal the two are called in turn, and the one at fault gives its reason.
         with suppress(Unfusable):

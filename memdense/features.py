@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.utils import _pair
 
 from .layers import Chain, DenseBlock, Transition
+from .stock import is_stock
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
@@ -14,10 +15,10 @@ _SIZE_KEEPING = (nn.BatchNorm2d, nn.ReLU, nn.Identity)
 
 
 class Features(Chain):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            check_input(self, x)
-        return self._call_children(x)
+            check_input(self, input)
+        return self._call_children(input)
 
 
 def check_input(features: Features, x: Tensor) -> None:
@@ -43,13 +44,9 @@ def _known_modules(features: Features) -> Iterator[nn.Module]:
             unusual = getattr(module, "ceil_mode", False) or isinstance(
                 getattr(module, "padding", 0), str
             )
-            if not known or unusual or _is_altered(child) or _is_altered(module):
+            if not known or unusual or not (is_stock(child) and is_stock(module)):
                 return
             yield module
-
-
-def _is_altered(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))
 
 
 def _check_shape(x: object, channels: int) -> None:
@@ -138,7 +135,8 @@ def _output_size(
     module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d, size: tuple[int, ...]
 ) -> tuple[int, ...]:
     settings = (module.kernel_size, module.stride, module.padding, getattr(module, "dilation", 1))
+    per_axis = ((_pair(setting) * 2)[:2] for setting in settings)  # Pooling also takes 1-tuples.
     return tuple(
         (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        for side, kernel, stride, padding, dilation in zip(size, *map(_pair, settings), strict=True)
+        for side, kernel, stride, padding, dilation in zip(size, *per_axis, strict=True)
     )

@@ -32,6 +32,8 @@ def bn_relu(
     CUDA, "auto" makes torch's own two calls, which are faster there.
     """
     require_choice("backend", backend, get_args(Backend))
+    if momentum is None:
+        raise TypeError("momentum must be a number, not None")
     if not isinstance(input, Tensor | torch.fx.Proxy):
         raise TypeError(f"input must be a torch.Tensor, not {type(input).__name__}")
     if not torch.compiler.is_compiling() and runs_eagerly(input):

@@ -33,7 +33,7 @@ def load_image(path: Path, size: int) -> Tensor:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OSError(f"{path} cannot be read as an image: {error}") from error
 
     # Converting deep grey to RGB would clip it at 255. X-rays seldom fill their 16 bits, so each
@@ -42,6 +42,8 @@ def load_image(path: Path, size: int) -> Tensor:
     image = image.convert("F") if deep else image.convert("RGBA").convert("RGB")
     fitted = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(fitted, dtype=np.float32))
+    if not pixels.isfinite().all():
+        raise ValueError(f"{path} holds pixels that are NaN or infinite")
     if deep:
         pixels -= pixels.min()
         pixels = (pixels / (pixels.max() or 1))[..., None]

@@ -1,4 +1,4 @@
-"""A DenseNet's pieces as ordinary modules, under torchvision's names.
+"""A DenseNet's pieces as ordinary modules, under torchvision's names (arguments too).
 
 These are the reference that the engine is tested against, so they use nothing of it.
 """
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 
 def _concatenate(features: Tensor | list[Tensor]) -> Tensor:
+    """Always a copy: the module that reads it may work in place."""
     if isinstance(features, list):
         # ONNX quantisation rejects a Concat of one input.
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
-    return features
+        return features[0].clone() if len(features) == 1 else torch.cat(features, 1)
+    return features.clone()
 
 
 class DenseLayer(nn.Module):
@@ -42,8 +43,8 @@ class BottleneckLayer(DenseLayer):
         self.relu2 = nn.ReLU(inplace=True)
         self.conv2 = nn.Conv2d(middle, growth_rate, 3, padding=1, bias=False)
 
-    def forward(self, features: Tensor | list[Tensor]) -> Tensor:
-        middle = self.conv1(self.relu1(self.norm1(_concatenate(features))))
+    def forward(self, input: Tensor | list[Tensor]) -> Tensor:
+        middle = self.conv1(self.relu1(self.norm1(_concatenate(input))))
         return self._drop(self.conv2(self.relu2(self.norm2(middle))))
 
 
@@ -56,8 +57,8 @@ class BasicLayer(DenseLayer):
         self.relu1 = nn.ReLU(inplace=True)
         self.conv1 = nn.Conv2d(channels, growth_rate, 3, padding=1, bias=False)
 
-    def forward(self, features: Tensor | list[Tensor]) -> Tensor:
-        return self._drop(self.conv1(self.relu1(self.norm1(_concatenate(features)))))
+    def forward(self, input: Tensor | list[Tensor]) -> Tensor:
+        return self._drop(self.conv1(self.relu1(self.norm1(_concatenate(input)))))
 
 
 class DenseBlock(nn.ModuleDict):
@@ -66,8 +67,8 @@ class DenseBlock(nn.ModuleDict):
     def __init__(self, layers: Iterable[DenseLayer]) -> None:
         super().__init__({f"denselayer{number}": layer for number, layer in enumerate(layers, 1)})
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._call_children(x)
+    def forward(self, init_features: Tensor) -> Tensor:
+        return self._call_children(init_features)
 
     # TorchScript has no `super()`, so subclasses reach the plain pass under this name.
     def _call_children(self, x: Tensor) -> Tensor:

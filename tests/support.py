@@ -141,13 +141,12 @@ def fused(target, ordinary_norms=1):
     Of a whole efficient model only `norm5` is called as a module.
     """
     called = set()
-    forward = nn.BatchNorm2d.forward
 
+    # Every BatchNorm2d.forward starts with this. Spying on `forward` would itself stop fusion.
     def spy(norm, x):
         called.add(norm)
-        return forward(norm, x)
 
-    with counting_ops() as counts, mock.patch.object(nn.BatchNorm2d, "forward", spy):
+    with counting_ops() as counts, mock.patch.object(nn.BatchNorm2d, "_check_input_dim", spy):
         yield counts
     assert {backend for backend, _ in counts} == {target.backend}
     assert len(called) == ordinary_norms

@@ -99,6 +99,7 @@ def test_first_and_second_derivatives(target):
         (torch.ones(2, 4), {"training": True}, "running_mean should contain 4 elements"),
         (torch.ones(2, 5), {"running_mean": None}, "running_mean"),
         (torch.ones(2, 5), {"training": True, "weight": torch.ones(3)}, "weight should contain 5"),
+        (torch.ones(2, 5), {"training": True, "momentum": None}, "momentum"),
         (torch.ones(2, 5), {"backend": "cudnn"}, "backend must be one of"),
     ],
 )

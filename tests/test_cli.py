@@ -71,6 +71,20 @@ def test_a_fault_in_either_precision_fails_the_command(monkeypatch, dtype, facto
     assert "DISAGREE" in run(*QUICK).stdout
 
 
+def test_lost_bfloat16_gradients_are_not_taken_for_rounding(monkeypatch):
+    settle = TorchOps.settle_gradient
+
+    def faulty(ops, pending, x, mean, out):
+        settle(ops, pending, x, mean, out)
+        out *= out.dtype != torch.bfloat16
+
+    monkeypatch.setattr(TorchOps, "settle_gradient", faulty)
+    deep = ["--growth-rate", 8, "--batch", 4, "--size", 64, "--precision", "bfloat16"]
+    gradients = report(*deep, "--device", "cpu", exit_code=1)["differences"]["gradients"]
+    assert gradients["efficient_rounding"] < 2 * gradients["plain_rounding"]
+    assert not gradients["agree"]
+
+
 @pytest.mark.usefixtures("imagenet_weights")
 def test_imagenet_weights_on_photographs(tmp_path):
     folder = tmp_path / "[my] photos :smile:"
@@ -90,6 +104,7 @@ def test_imagenet_weights_on_photographs(tmp_path):
         (["--model", "bc-11"], "10 or 16"),
         (["--size", "3"], "4x4"),
         (["--batch", "0"], "batch"),
+        (["--size", str(10**20)], "65536"),
         (["--device", "tpu"], "device must be"),
         (["--precision", "int8"], "float16"),
         (["--weights", "imagenet"], "no imagenet weights exist for DenseNet-BC-10"),

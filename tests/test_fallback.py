@@ -1,11 +1,16 @@
 """What the engine cannot reproduce runs as ordinary modules, and gives the plain results."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from memdense import FallbackWarning
 from support import (
@@ -41,6 +46,21 @@ def share_norm(block):
     block.denselayer2.norm2 = block.denselayer1.norm2
 
 
+def share_variance(block):
+    block.denselayer2.norm2.running_var = block.denselayer1.norm2.running_var.data
+
+
+def double_the_filters(conv):
+    conv._conv_forward = lambda x, weight, bias: F.conv2d(x, 2 * weight, bias)
+
+
+def torchvision_and_efficient():
+    plain, efficient = model_pair(CPU)
+    theirs = torchvision.models.DenseNet(**SMALL, num_classes=5).double()
+    theirs.load_state_dict(plain.state_dict())
+    return theirs, efficient
+
+
 EDITS = {
     "activation": replace(f"{LAYER}.relu1", nn.SiLU),
     "group norm": replace(f"{LAYER}.norm2", lambda: nn.GroupNorm(2, 8)),
@@ -61,13 +81,16 @@ EDITS = {
     "forward": alter(f"{LAYER}.relu2", lambda relu: setattr(relu, "forward", torch.tanh)),
     "pruning": alter(f"{LAYER}.conv1", lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
     "weight norm": alter(f"{LAYER}.conv1", parametrizations.weight_norm),
+    "no norm": replace(f"{LAYER}.norm1", nn.Identity),
+    "inner forward": alter(f"{LAYER}.conv1", double_the_filters),
+    "shared variance": ("norm2", lambda features: share_variance(features.denseblock2)),
     "shared norm": ("norm2", lambda features: share_norm(features.denseblock2)),
 }
 
 
 @pytest.mark.parametrize(("name", "edit"), EDITS.values(), ids=EDITS)
 def test_an_edit_takes_effect_and_is_named(name, edit):
-    plain, efficient = model_pair(CPU)
+    plain, efficient = torchvision_and_efficient()
     for model in (plain, efficient):
         torch.manual_seed(1)
         edit(model.features)
@@ -75,6 +98,36 @@ def test_an_edit_takes_effect_and_is_named(name, edit):
     with pytest.warns(FallbackWarning, match=name.split(".")[-1]) as caught:
         assert_same(step(efficient, x), step(plain, x))
     assert len([warning for warning in caught if warning.category is FallbackWarning]) == 1
+
+
+def test_a_patched_class_takes_effect(monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "forward", functools.wraps(nn.ReLU.forward)(lambda _, x: x.tanh()))
+    x = CPU.images(2, 3, 16, 16)
+    with pytest.warns(FallbackWarning, match="replaced forward"):
+        assert_same(*(step(model, x) for model in torchvision_and_efficient()))
+
+
+def test_a_function_mode_takes_effect_and_a_default_device_does_not_stop_fusion():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is F.conv2d else result
+
+    models, x = torchvision_and_efficient(), CPU.images(2, 3, 16, 16)
+    with Doubling():
+        assert_same(*(step(model, x) for model in models))
+    with torch.device("cpu"):
+        assert_same_step(CPU, *models, x)
+
+
+@pytest.mark.parametrize("name", ["pool0", "transition1"])
+def test_the_output_of_the_stem_or_a_transition_can_be_edited_in_place(name):
+    end = 4 if name == "pool0" else 6
+    plain, efficient = (
+        nn.Sequential(m.features[:end], nn.ELU(inplace=True)) for m in model_pair(CPU)
+    )
+    x = CPU.images(2, 3, 16, 16).contiguous(memory_format=torch.channels_last)
+    assert_same_step(CPU, plain, efficient, x, ordinary_norms=0)
 
 
 def test_only_the_hooked_block_falls_back_and_only_while_hooked():
@@ -164,7 +217,11 @@ TRANSFORMS = {
     "script": lambda model, x: torch.jit.script(model)(x),
     "trace": lambda model, x: torch.jit.trace(model, x)(x.repeat(2, 1, 2, 1)),
     "fx": lambda model, x: torch.fx.symbolic_trace(model)(x),
+    "make_fx": lambda model, x: make_fx(model)(x)(x * 2),
     "export": exported,
+    "keywords": lambda model, x: model.features.denseblock1(
+        init_features=model.features[:4](input=x)
+    ),
 }
 
 
@@ -183,12 +240,20 @@ def test_torch_compile_leaves_the_engine_running():
     assert_same_step(CPU, plain, efficient, x)
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_inside_activation_checkpointing(reentrant):
+def keep_convolutions():
+    return create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_reentrant": True}, {}, {"context_fn": keep_convolutions}],
+    ids=["reentrant", "whole", "selective"],
+)
+def test_inside_activation_checkpointing(options):
     x = CPU.images(2, 3, 16, 16).requires_grad_()
     models = model_pair(CPU)
     for model in models:
-        loss_of(checkpoint(model, x, use_reentrant=reentrant)).backward()
+        loss_of(checkpoint(model, x, **{"use_reentrant": False} | options)).backward()
     assert_same(*map(state_of, models))
 
 

@@ -65,3 +65,17 @@ def test_a_cut_off_file_is_named(tmp_path, photo):
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(OSError, match=r"cut\.jpg cannot be read"):
         load_image(path, 32)
+
+
+def test_a_damaged_chunk_is_named(tmp_path, photo):
+    path = tmp_path / "damaged.png"
+    photo.save(path)
+    before, _, after = path.read_bytes().rpartition(b"IDAT")
+    path.write_bytes(before + bytes(4) + after)
+    with pytest.raises(OSError, match=r"damaged\.png cannot be read"):
+        load_image(path, 32)
+
+
+def test_a_nan_pixel_is_named(load):
+    with pytest.raises(ValueError, match=r"scan\.tif holds pixels that are NaN"):
+        load(Image.fromarray(np.array([[0, np.nan]] * 2, dtype="f4")), "scan.tif")

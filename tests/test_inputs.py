@@ -70,3 +70,14 @@ def test_checks_follow_the_model_as_edited(model):
         model(torch.randn(2, 1, 7, 8))
     model.features.conv0.register_forward_pre_hook(lambda _, args: args[0].mean(1, keepdim=True))
     assert model(torch.randn(2, 3, 8, 8)).shape == (2, 1000)
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+def test_unusual_transitions_are_not_refused(model):
+    class Unpooled(type(model.features.transition1)):
+        def forward(self, x):
+            return self.conv(x)
+
+    model.features.transition1.pool = nn.AvgPool2d((2,))
+    model.features.transition3.__class__ = Unpooled
+    assert model(torch.randn(2, 3, 16, 16)).shape == (2, 1000)

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torchvision
 
 import memdense
 from memdense.measure import peak_bytes
@@ -64,6 +65,21 @@ def test_the_peak_grows_linearly_with_depth(bottleneck):
     with pieces_of(2**16):
         assert per_image(24, True) <= 2 * per_image(12, True)
     assert per_image(24, False) > 3 * per_image(12, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 3, 224, 224), (3, 3, 97, 130)], ids=str)
+def test_inference_peaks_no_higher_than_torchvision(shape, dtype):
+    @torch.no_grad()
+    def peak(model, layout):
+        model.to(dtype, memory_format=layout).eval()
+        x = torch.randn(shape).to(dtype, memory_format=layout)
+        return peak_bytes(lambda: model(x), x.device)
+
+    models = memdense.DenseNet121(), torchvision.models.densenet121()
+    for layout in (torch.contiguous_format, torch.channels_last):
+        ours, theirs = (peak(model, layout) for model in models)
+        assert ours <= theirs
 
 
 @pytest.mark.parametrize("backward", [True, False])

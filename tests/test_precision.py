@@ -10,7 +10,7 @@ from torch import nn
 import memdense
 from memdense.engine.ops import operands
 from memdense_kernels import tiles
-from support import SMALL, distance, fused, in_float64, loss_of, model_pair, step
+from support import CPU, SMALL, distance, fused, in_float64, loss_of, model_pair, step
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -67,6 +67,19 @@ def test_a_float32_input_to_a_block_stays_float32_under_autocast(target):
     blocks = [model.features.denseblock1 for model in model_pair(target, torch.float32)]
     shape = (4, 6, 10, 10)
     assert_as_accurate_as_plain(target, *blocks, shape, torch.float32, 0, autocast=torch.bfloat16)
+
+
+def test_create_graph_costs_no_accuracy():
+    plain, efficient = model_pair(CPU, torch.float32, **SMALL, stem="cifar")
+    keep_relus_open(plain, efficient)
+    x = CPU.images(8, 3, 64, 64, dtype=torch.float32)
+
+    def gradient(model, x):
+        grads = torch.autograd.grad(loss_of(model(x)), model.parameters(), create_graph=True)
+        return torch.cat([grad.flatten() for grad in grads])
+
+    exact = gradient(in_float64(plain), x.double())
+    assert distance(gradient(efficient, x), exact) <= 2 * distance(gradient(plain, x), exact)
 
 
 def test_backward_inside_autocast_gives_the_same_gradients(target):

@@ -13,13 +13,14 @@ from rich.console import Console
 from rich.table import Table
 
 from ..catalog import Network
-from ..compare import Comparison, compare
+from ..compare import ALL_NOISE, Comparison, compare
 from ..engine.ops.backends import Backend, select_ops
 from ..images import find_images, load_image
 from ..machine import describe_machine, find_device
 from ..step import Batch, Precision
 
 _DISAGREE, _CANNOT_RUN = 1, 2
+_MOST = 65_536
 
 
 def compare_command(
@@ -27,15 +28,20 @@ def compare_command(
         str, typer.Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")
     ] = "121",
     growth_rate: Annotated[
-        int | None, typer.Option(min=1, help="Default: the model's own; 12 for bc and basic.")
+        int | None,
+        typer.Option(min=1, max=_MOST, help="Default: the model's own; 12 for bc and basic."),
     ] = None,
     batch: Annotated[
         int | None,
-        typer.Option("--batch", "--batch-size", min=1, help="Default: 8, or all images if fewer."),
+        typer.Option(
+            "--batch", "--batch-size", min=1, max=_MOST, help="Default: 8, or all images if fewer."
+        ),
     ] = None,
     size: Annotated[
         int | None,
-        typer.Option("--size", "--image-size", min=1, help="Default: 224; 32 for bc and basic."),
+        typer.Option(
+            "--size", "--image-size", min=1, max=_MOST, help="Default: 224; 32 for bc and basic."
+        ),
     ] = None,
     precision: Annotated[Precision, typer.Option(help="16 bits mean autocast.")] = "float32",
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
@@ -133,6 +139,9 @@ def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
         differences.add_row(kind.capitalize(), *cells, "yes" if agree else "NO")
     console.print(costs, differences)
     console.print("Rounding is the distance from the plain model's result in float64.")
+    for kind, difference in result.differences.items():
+        if difference.plain_rounding >= ALL_NOISE:
+            console.print(f"The plain model's {kind} are all rounding, so only float64 tests them.")
     if result.draws > 1:
         console.print(
             f"To tell rounding luck from a fault, the step was run {result.draws} times, with "

@@ -65,7 +65,8 @@ class _Node(torch.autograd.Function):
         ctx.norm_settings = [(norm.eps, norm.from_batch) for norm in result.norms]
         vectors = (vector for norm in result.norms for vector in norm[:4])
         ctx.save_for_backward(*filters, *vectors, *result.kept)
-        return (*result.outputs, result)
+        # Autograd forbids editing a view that was made in here, and `detach` hides that it is one.
+        return (*(y.detach() if y._is_view() else y for y in result.outputs), result)
 
     @staticmethod
     @torch._disable_dynamo

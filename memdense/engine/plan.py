@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from ..layers import BasicLayer, BottleneckLayer
-from .guards import is_observed, is_ordinary
+from ..stock import is_stock
+from .guards import is_ordinary
 from .ops.library import POOL, Window
 from .ops.operands import Moments, accumulator_dtype
 from .part import Part, Weights
@@ -85,7 +86,7 @@ def _exactly(kind: type[ModuleT], named: Named) -> ModuleT:
     name, module = named
     if type(module) is not kind:
         raise Unfusable(f"{name} is a {type(module).__name__}, not a {kind.__name__}")
-    _require(not is_observed(module), name, "has a hook or a replaced forward")
+    _require(is_stock(module), name, "has a hook or a replaced forward")
     return module
 
 
@@ -179,8 +180,9 @@ class _Reader:
             if mean is None or var is None or mean.requires_grad or var.requires_grad:
                 raise Unfusable(f"{name} lacks running statistics or trains them")
             # Updates are applied together at the end, so no other norm may depend on one.
-            _require(id(mean) not in self._tracked, name, "shares statistics with another norm")
-            self._tracked.add(id(mean))
+            addresses = {b.data_ptr() for b in (mean, var, batches) if b is not None}
+            _require(not addresses & self._tracked, name, "shares statistics with another norm")
+            self._tracked |= addresses
             if from_batch:
                 position = len(self.weights.specs)
                 self.weights.trackers.append(Tracker(position, mean, var, batches, momentum))

@@ -45,7 +45,7 @@ def _last(x: Tensor) -> Tensor:
 
 def convolve(x: Tensor, filters: Tensor, window: Window | None = None) -> Tensor:
     # A 1x1 is a matrix product, but as a convolution it follows the same TF32 switch as the plain
-    # model, and oneDNN ran it twice as fast as `mm` on the CPU in docs/performance.md.
+    # model, and on AMD processors oneDNN is much faster than MKL's `mm`.
     _, *steps = window or Window.keeping_size(filters)
     return _last(_aten.convolution(_first(x), filters, None, *steps, False, [0], 1))
 

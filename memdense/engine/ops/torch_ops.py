@@ -29,6 +29,12 @@ def _affine(norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     return inverse_std, scale, torch.addcmul(norm.bias, norm.mean, scale, value=-1)
 
 
+def _scale_and_shift_in_place(x: Tensor, scale: Tensor, shift: Tensor) -> None:
+    mean, var = torch.zeros_like(scale), torch.ones_like(scale)
+    out = (x, scale.new_empty(0), scale.new_empty(0))
+    torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, 0.0, out=out)
+
+
 class TorchOps(Ops):
     name = "torch"
 
@@ -47,9 +53,15 @@ class TorchOps(Ops):
         torch.addcmul(squares.div_(rows), miss, miss, value=-1, out=out.var).clamp_min_(0)
 
     def norm_relu(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        # A CPU promotes by making float32 copies. Its BatchNorm kernel widens as it reads.
+        native = x.is_cpu and x.element_size() == 2
         _, scale, shift = _affine(norm)
         for tile, out_tile in _row_tiles(x, out):
-            torch.addcmul(shift, tile, scale, out=out_tile).relu_()
+            if native:
+                _scale_and_shift_in_place(out_tile.copy_(tile), scale, shift)
+            else:
+                torch.addcmul(shift, tile, scale, out=out_tile)
+            out_tile.relu_()
 
     def norm_relu_backward(
         self,

@@ -87,5 +87,7 @@ class Schedule(Protocol):
 def differentiable_norm_relu(x: Tensor, norm: Norm) -> Tensor:
     mean, var = (None, None) if norm.from_batch else (norm.mean, norm.var)
     weight, bias = norm.weight.to(norm.mean.dtype), norm.bias.to(norm.mean.dtype)
-    normed = F.batch_norm(x.movedim(-1, 1), mean, var, weight, bias, norm.from_batch, 0.0, norm.eps)
+    # On a CPU the channels-last kernel is less accurate than the one the plain model would use.
+    x = x.movedim(-1, 1).contiguous()
+    normed = F.batch_norm(x, mean, var, weight, bias, norm.from_batch, 0.0, norm.eps)
     return normed.relu().movedim(1, -1)

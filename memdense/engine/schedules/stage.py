@@ -81,6 +81,7 @@ class Stage(Schedule):
                 masks.append(torch.empty_like(y, dtype=torch.bool).bernoulli_(1 - layer.drop_rate))
                 layer.drop(y, masks[-1])
             buffer[..., layer.writes] = y
+            del y
 
         outputs: tuple[Tensor, ...] = (buffer,)
         if self.transition:
