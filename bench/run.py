@@ -75,22 +75,25 @@ def main(
 ) -> None:
     """Replace this kind of device's figures, and keep the other kind's.
 
-    Exits with 1 if a memory target, which are set for the CPU, is missed there.
+    The memory targets are set for the CPU: missing one there exits with 1.
     """
     silence_profiler()
     target = find_device(device)
     results: dict[str, Any] = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     out.parent.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    for workload in workloads_for(target.type):
+    workloads = workloads_for(target.type)
+    for workload in workloads:
         measured = measure(workload, target)
         backend = select_ops("auto", target, getattr(torch, workload.precision)).name
         if target.type == "cuda" and backend != "triton":
             raise SystemExit(f"{MEMDENSE} is not running its kernels; see the warning above")
         print(*(" ".join(map(str, row)) for row in measured), sep="\n", flush=True)
         rows += measured
-    results[target.type] = describe_machine(target) | {"rows": [row._asdict() for row in rows]}
-    out.write_text(json.dumps(results, indent=1) + "\n")
+        results[target.type] = describe_machine(target) | {"rows": [row._asdict() for row in rows]}
+        # A run that is cut short keeps what it has, but never in place of the published figures.
+        if workload == workloads[-1] or out.resolve() != RESULTS.resolve():
+            out.write_text(json.dumps(results, indent=1) + "\n")
 
     missed = missed_targets(rows)
     print(*missed or ["Every memory target is met."], sep="\n")

@@ -47,7 +47,7 @@ _DEPTH = [
     *(Workload("depth", f"bc-{depth}", 32, 32) for depth in (100, 160, 250)),
     *(
         Workload("depth", f"bc-{depth}", 32, 32, contenders=(CHECKPOINTED, MEMDENSE))
-        for depth in (502, 754, 1000)
+        for depth in (502, 1000)
     ),
 ]
 

@@ -74,6 +74,7 @@ def compare(plain: nn.Module, efficient: nn.Module, batch: Batch) -> Comparison:
     device = batch.images.device
     models = {"plain": plain, "efficient": efficient}
     steps = {name: partial(batch.gradients, model) for name, model in models.items()}
+    # This pass is also the warm-up for the timing.
     peaks = {name: batch.training_peak(model) for name, model in models.items()}
     seconds = median_seconds(steps, device, _TIMING_ROUNDS[device.type])
     costs = {name: Cost(peaks[name], seconds[name]) for name in models}
@@ -129,7 +130,9 @@ def _jittered(batch: Batch, amount: float) -> Batch:
 def _results(model: nn.Module, batch: Batch) -> Results:
     """One step of a copy of `model`, which takes the type of the images."""
     model = copy.deepcopy(model).to(batch.images.dtype)
-    logits, grads = batch.gradients(model)
+    # cuDNN picks TF32 by layout and shape, so it could round the two models very differently.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        logits, grads = batch.gradients(model)
     statistics = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
     return dict(zip(_KINDS, map(_join, ([logits], grads, statistics)), strict=True))
 

@@ -34,10 +34,13 @@ def test_prints_memory_time_and_differences():
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_json_report(fast_target, precision):
     where = ["--device", fast_target.device, "--backend", fast_target.backend]
+    # On a small input, cuDNN's workspaces would outweigh the activations.
+    batch, size = (256, 32) if fast_target.device.type == "cuda" else (8, 16)
+    shape = ["--model", "bc-22", "--batch", batch, "--size", size]
     with counting_ops() as counts:
-        result = report("--model", "bc-22", "--size", 16, "--precision", precision, *where)
+        result = report(*shape, "--precision", precision, *where)
     assert {backend for backend, _ in counts} == {result["backend"]} == {fast_target.backend}
-    assert (result["agree"], result["batch"], result["precision"]) == (True, 8, precision)
+    assert (result["agree"], result["batch"], result["precision"]) == (True, batch, precision)
     assert 0 < result["efficient"]["peak_bytes"] < result["plain"]["peak_bytes"]
     assert 0 < result["differences"]["gradients"]["both_in_float64"] < 1e-9
     assert result["differences"]["outputs"]["plain_rounding"] > 1e-8

@@ -23,7 +23,9 @@ def test_the_meter_counts_temporaries_and_not_what_existed(device):
         torch.cat([kept] * 4)
         torch.cat([kept] * 2)
 
-    assert peak_bytes(call, device) == 10 * MIB
+    # CUDA's allocator may hand out a cached block that is up to 1 MiB too large, and counts it all.
+    slack = 2 * MIB if device.type == "cuda" else 0
+    assert 10 * MIB <= peak_bytes(call, device) <= 10 * MIB + slack
 
 
 def test_the_meter_sees_the_backward_pass(device):

@@ -10,7 +10,7 @@ from torch import nn
 import memdense
 from memdense.engine.ops import operands
 from memdense_kernels import tiles
-from support import CPU, SMALL, distance, fused, in_float64, loss_of, model_pair, step
+from support import CPU, SMALL, distance, fused, in_float64, loss_of, model_pair, pieces_of, step
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -61,6 +61,18 @@ def test_16_bits(target, how, dtype, training):
     stored, autocast = (torch.float32, dtype) if how == "autocast" else (dtype, None)
     models = [model.train(training) for model in model_pair(target, stored)]
     assert_as_accurate_as_plain(target, *models, (6, 3, 24, 24), stored, autocast=autocast)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("growth_rate", [12, 32])
+def test_real_widths_cut_into_slabs(fast_target, growth_rate, autocast):
+    """cuDNN runs float64 channels-first, so this is the tight test of the layout that users get."""
+    config = {"growth_rate": growth_rate, "block_config": (3, 2), "num_init_features": 64}
+    models = model_pair(fast_target, torch.float32, **config, stem="cifar")
+    keep_relus_open(*models)
+    with pieces_of(2**13):
+        shape = (3, 3, 13, 12)
+        assert_as_accurate_as_plain(fast_target, *models, shape, torch.float32, autocast=autocast)
 
 
 def test_a_float32_input_to_a_block_stays_float32_under_autocast(target):

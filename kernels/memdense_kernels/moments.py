@@ -38,23 +38,25 @@ def partial_moments_kernel(
     start = tl.program_id(0).to(tl.int64) * span
     stop = tl.minimum(start + span, rows)
 
-    # Every element of the tile runs Welford's recurrence over its own rows.
-    count = tl.zeros((TILE_ROWS, 1), dtype)
+    # Every element of the tile runs Welford's recurrence over its own rows. Only the last tile is
+    # ragged, so one scalar counts for them all; a vector would cost two barriers per tile.
+    length = stop - start
+    seen = tl.zeros((), dtype)
     mean = tl.zeros((TILE_ROWS, TILE_CHANNELS), dtype)
     squares = tl.zeros((TILE_ROWS, TILE_CHANNELS), dtype)
     # Not `range`: Triton 3.6's interpreter cannot take run-time bounds under NumPy 2.4.
     while start < stop:
         row = start + tl.arange(0, TILE_ROWS)
-        present = (row < stop)[:, None]
-        inside = present & (channel < channels)[None, :]
+        inside = (row < stop)[:, None] & (channel < channels)[None, :]
         distance = tl.where(inside, load_tile(x, x_stride, row, channel, inside, dtype) - mean, 0.0)
-        count += present.to(dtype)
-        step = distance * (1.0 / tl.maximum(count, 1.0))
+        seen += 1.0
+        step = distance * (1.0 / seen)
         mean += step
         squares += distance * (distance - step)
         start += TILE_ROWS
 
-    part_mean, part_squares = _merge_groups(count, mean, squares)
+    count = (length + (TILE_ROWS - 1) - tl.arange(0, TILE_ROWS)[:, None]) // TILE_ROWS
+    part_mean, part_squares = _merge_groups(count.to(dtype), mean, squares)
     store_part(partials, channel, channels, part_mean, part_squares)
 
 
