@@ -22,11 +22,13 @@ install-check: $(VENV)/.installed
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable '.[dev]' 'torch==2.11.*' 'triton==3.6.*' \
-		'torchvision==0.26.*' 'typer==0.19.*' 'huggingface_hub==1.0.*'
+		'torchvision==0.26.*' 'typer==0.19.*' 'huggingface_hub==1.0.*' 'numpy<2.4'
 	.venv-oldest/bin/pytest
 
 bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m bench.run
+	$(VENV)/bin/python -m bench.count
+	$(VENV)/bin/python -m bench.compile_time
 	$(VENV)/bin/python -m bench.report
 
 bench-kernels: $(VENV)/.installed-dev

@@ -2,17 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import torchvision
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from memdense import DenseNet
 from memdense.catalog import Network
 
 MEMDENSE = "memdense"
 TORCHVISION = "torchvision"
 MEMORY_EFFICIENT = "torchvision, memory_efficient=True"
 CHECKPOINTED = "torchvision, all checkpointed"
+TIMM = "timm"
+KEEPING = "memdense, recompute='never'"
 
 
 class _Checkpointed(nn.Module):
@@ -28,17 +32,28 @@ class _Checkpointed(nn.Module):
         return result
 
 
+def _shape_of(model: DenseNet) -> dict[str, Any]:
+    blocks = [child for child in model.features if isinstance(child, nn.ModuleDict)]
+    return {
+        "growth_rate": len(blocks[0].get_parameter("denselayer1.conv2.weight")),
+        "block_config": tuple(len(block) for block in blocks),
+        "num_classes": model.classifier.out_features,
+    }
+
+
+def _timm(network: Network) -> nn.Module:
+    """Only for the ImageNet networks: timm has no CIFAR stem."""
+    from timm.models.densenet import DenseNet as TimmDenseNet  # Not every GPU machine has it.
+
+    return TimmDenseNet(**_shape_of(network.build(efficient=False)))
+
+
 def _torchvision(network: Network, memory_efficient: bool = False) -> nn.Module:
     """torchvision's DenseNet in the shape of `network`."""
     ours = network.build(efficient=False)
-    blocks = [child for child in ours.features if isinstance(child, nn.ModuleDict)]
     stem = ours.get_parameter("features.conv0.weight")
     model: nn.Module = torchvision.models.DenseNet(
-        growth_rate=len(blocks[0].get_parameter("denselayer1.conv2.weight")),
-        block_config=[len(block) for block in blocks],
-        num_init_features=len(stem),
-        num_classes=ours.classifier.out_features,
-        memory_efficient=memory_efficient,
+        **_shape_of(ours), num_init_features=len(stem), memory_efficient=memory_efficient
     )
     # The CIFAR networks differ in their stem and, with three blocks, in nothing else.
     theirs = dict(model.get_submodule("features").named_children())
@@ -72,5 +87,7 @@ CONTENDERS: dict[str, Callable[[Network], nn.Module]] = {
     TORCHVISION: _torchvision,
     MEMORY_EFFICIENT: lambda network: _torchvision(network, memory_efficient=True),
     CHECKPOINTED: _checkpointed,
+    TIMM: _timm,
     MEMDENSE: Network.build,
+    KEEPING: lambda network: network.build(recompute="never"),
 }

@@ -1,15 +1,28 @@
 """The data file's rows, and how they stand against the targets."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memdense.step import Precision
 
-from .contenders import MEMDENSE, TORCHVISION
+from .contenders import MEMDENSE, TIMM, TORCHVISION
 from .workloads import TARGET_MB_PER_IMAGE, workloads_for
 
 RESULTS = Path(__file__).with_name("results.json")
+DEVICES = {"cpu": "CPU", "cuda": "GPU"}
+
+
+def load_results(path: Path = RESULTS) -> dict[str, Any]:
+    results: dict[str, Any] = json.loads(path.read_text())
+    return results
+
+
+def store(name: str, figures: object, path: Path = RESULTS) -> None:
+    """Write the published data to `path`, with `figures` in place of those called `name`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(load_results() | {name: figures}, indent=1) + "\n")
 
 
 class Row(NamedTuple):
@@ -20,16 +33,21 @@ class Row(NamedTuple):
     precision: Precision
     contender: str
     layout: str
-    peak_mb: float
+    mode: str  # "eager", "graphed" or "compiled".
+    peak_mb: float | None
     step_ms: float | None
+
+
+def rows_of(run: dict[str, Any], suite: str) -> list[Row]:
+    return [Row(**row) for row in run["rows"] if row["suite"] == suite]
 
 
 def best(
     rows: Iterable[Row], workload: Sequence[object], contender: str, field: str
 ) -> float | None:
-    """The lower figure of the contender's two layouts, if it was measured."""
+    """The contender's lowest figure in any layout and mode, if it was measured."""
     own = (row for row in rows if row[:5] == workload[:5] and row.contender == contender)
-    return min((getattr(row, field) for row in own), default=None)
+    return min(filter(None, (getattr(row, field) for row in own)), default=None)
 
 
 def per_further_image(rows: Sequence[Row], contender: str) -> float | None:
@@ -41,7 +59,24 @@ def per_further_image(rows: Sequence[Row], contender: str) -> float | None:
     return None if small is None or large is None else (large - small) / 16
 
 
-def missed_targets(rows: Sequence[Row]) -> list[str]:
+def time_ratio(rows: Sequence[Row], workload: Sequence[object]) -> float | None:
+    """memdense's best time over the fastest peer's."""
+    ours = best(rows, workload, MEMDENSE, "step_ms")
+    peers = list(
+        filter(None, (best(rows, workload, name, "step_ms") for name in (TORCHVISION, TIMM)))
+    )
+    return ours / min(peers) if ours and peers else None
+
+
+def missed_speed_targets(rows: Sequence[Row], device_type: str) -> list[str]:
+    return [
+        f"Missed: {each.suite}, {each.label}, takes {ratio:.2f} of the peer's time, above {limit}"
+        for each in workloads_for(device_type)
+        if (limit := each.target_ratio) and (ratio := time_ratio(rows, each)) and ratio > limit
+    ]
+
+
+def missed_memory_targets(rows: Sequence[Row]) -> list[str]:
     """A line for each of memdense's figures, in either layout, that is above its target."""
     limits = {
         workload[:5]: best(rows, workload, TORCHVISION, "peak_mb")
@@ -52,7 +87,9 @@ def missed_targets(rows: Sequence[Row]) -> list[str]:
     missed = [
         f"Missed: {row[:5]}, {row.layout}, peaks at {row.peak_mb} MB, above {limit} MB"
         for row in rows
-        if row.contender == MEMDENSE and (limit := limits.get(row[:5])) and row.peak_mb > limit
+        if row.contender == MEMDENSE
+        and (limit := limits.get(row[:5]))
+        and (row.peak_mb or 0) > limit
     ]
     if (each := per_further_image(rows, MEMDENSE)) and each > TARGET_MB_PER_IMAGE:
         missed.append(f"Missed: each further image takes {each:.1f} MB")

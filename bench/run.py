@@ -1,67 +1,83 @@
 """Measure peak memory and step time beside the peers, and store them under the device's type."""
 
-import json
-from collections.abc import Callable
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 from torch import nn
 
 from memdense.catalog import Network
-from memdense.engine.ops.backends import select_ops
+from memdense.engine.ops.backends import FallbackWarning
 from memdense.machine import describe_machine, find_device
 from memdense.measure import median_seconds, peak_bytes, silence_profiler
 from memdense.step import Batch
 
-from .contenders import CONTENDERS, MEMDENSE
-from .results import RESULTS, Row, missed_targets
+from .contenders import CONTENDERS, TIMM
+from .graphs import graphed
+from .results import RESULTS, Row, load_results, missed_memory_targets, missed_speed_targets, store
 from .workloads import Workload, workloads_for
 
 _LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
-_ROUNDS = {"cpu": 3, "cuda": 9}
+# Quick workloads get more rounds, as many as fit in these seconds.
+_SECONDS = {"cpu": 8.0, "cuda": 2.0}
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
 
 
-def measure(workload: Workload, device: torch.device) -> list[Row]:
-    """Every contender in both layouts, so that each can be shown at its best."""
-    timed = workload.suite != "depth"
+def measure(workload: Workload, device: torch.device, mode: str = "eager") -> list[Row]:
+    """Every contender side by side, in both layouts if memory is the point."""
+    both = workload.suite in ("training", "inference")
     calls: dict[str, Callable[[], object]] = {}
     rows: dict[str, Row] = {}
     for contender in workload.contenders:
-        for layout in _LAYOUTS if timed else ["channels_last"]:
-            key = f"{contender} {layout}"
-            call = _prepare(workload, contender, _LAYOUTS[layout], device)
+        if contender == TIMM and not find_spec("timm"):
+            print("timm is not installed, and is left out")
+            continue
+        for layout in _LAYOUTS if both else ["channels_last"]:
+            key, peak = f"{contender} {layout}", None
             try:
+                call = prepare(workload, contender, _LAYOUTS[layout], device, mode)
                 # The first call builds kernels, and on CUDA allocates cuBLAS's lasting workspace.
-                if timed or device.type == "cuda":
+                if workload.timed or device.type == "cuda":
                     call()
-                peak = peak_bytes(call, device)
+                if mode == "eager":  # A graph's memory is all allocated before it runs.
+                    peak = round(peak_bytes(call, device) / 1e6, 2)
             except torch.OutOfMemoryError:
-                print(f"{key} does not fit: {workload[:5]}")
+                print(f"{key} does not fit: {workload.label}")
                 continue
-            calls[key] = call
-            rows[key] = Row(*workload[:5], contender, layout, round(peak / 1e6, 2), None)
-    if not timed:
+            if workload.timed:
+                calls[key] = call
+            rows[key] = Row(*workload[:5], contender, layout, mode, peak, None)
+    if not calls:
         return list(rows.values())
-    rounds = _ROUNDS[device.type] * (3 if workload.suite == "inference" else 1)
-    seconds = median_seconds(calls, device, rounds)
+    rounds = int(_SECONDS[device.type] / sum(median_seconds(calls, device, 1).values()))
+    seconds = median_seconds(calls, device, min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
     return [row._replace(step_ms=round(seconds[key] * 1e3, 2)) for key, row in rows.items()]
 
 
-def _prepare(
-    workload: Workload, contender: str, layout: torch.memory_format, device: torch.device
+def prepare(
+    workload: Workload, contender: str, layout: torch.memory_format, device: torch.device, mode: str
 ) -> Callable[[], object]:
+    """One step of `contender`, as a call."""
     torch.manual_seed(0)
     model = CONTENDERS[contender](Network.parse(workload.model))
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
     images = torch.randn(workload.batch, 3, workload.size, workload.size, device=device)
     labels = torch.randint(10, (workload.batch,), device=device)
     batch = Batch(images.contiguous(memory_format=layout), labels, workload.precision)
-    if workload.suite == "inference":
-        return partial(_infer, model.eval(), batch)
-    return partial(batch.gradients, model)
+    call: Callable[[], object] = partial(batch.gradients, model)
+    if workload.suite.startswith("inference"):
+        call = partial(_infer, model.eval(), batch)
+    if mode == "compiled":
+        model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+    return graphed(call) if mode == "graphed" else call
 
 
 @torch.inference_mode()
@@ -69,34 +85,69 @@ def _infer(model: nn.Module, batch: Batch) -> None:
     batch.forward(model)
 
 
+def _measure_modes(workload: Workload, device: torch.device, modes: Sequence[str]) -> list[Row]:
+    """One mode at a time, since every graph holds on to its memory."""
+    silence_profiler()
+    warnings.simplefilter("error", FallbackWarning)  # Or the figures would not be memdense's.
+    torch.backends.cudnn.benchmark = workload.races
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # A graph is captured on the current device.
+    rows = []
+    for mode in modes if workload.races else ["eager"]:
+        rows += measure(workload, device, mode)
+        if mode == "compiled":
+            torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rows
+
+
+def _measure_all(
+    workloads: Sequence[Workload], device: torch.device, modes: Sequence[str]
+) -> Iterator[tuple[Workload, list[Row]]]:
+    # cuDNN keeps the plans that it found for the races, and their workspaces would count as peak
+    # memory. So the other workloads get a process of their own.
+    for races in (True, False):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            for workload in (each for each in workloads if each.races == races):
+                yield workload, process.submit(_measure_modes, workload, device, modes).result()
+
+
 def main(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     out: Annotated[Path, typer.Option(help="The data file to write.")] = RESULTS,
+    only: Annotated[str, typer.Option(help="Workloads whose 'suite, label' holds this.")] = "",
+    compiled: Annotated[bool, typer.Option(help="Race under torch.compile too.")] = False,
 ) -> None:
-    """Replace this kind of device's figures, and keep the other kind's.
+    """Measure workloads, and replace their figures for this kind of device.
 
     The memory targets are set for the CPU: missing one there exits with 1.
     """
-    silence_profiler()
     target = find_device(device)
-    results: dict[str, Any] = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    out.parent.mkdir(parents=True, exist_ok=True)
-    rows: list[Row] = []
-    workloads = workloads_for(target.type)
-    for workload in workloads:
-        measured = measure(workload, target)
-        backend = select_ops("auto", target, getattr(torch, workload.precision)).name
-        if target.type == "cuda" and backend != "triton":
-            raise SystemExit(f"{MEMDENSE} is not running its kernels; see the warning above")
+    machine = describe_machine(target)
+    modes = ["eager", *["graphed"] * (target.type == "cuda"), *["compiled"] * compiled]
+    workloads = [w for w in workloads_for(target.type) if only in f"{w.suite}, {w.label}"]
+    if not workloads:
+        raise typer.BadParameter(f"no workload matches {only!r}")
+    earlier = load_results().get(target.type, {})
+    if only and earlier and any(earlier[key] != value for key, value in machine.items()):
+        raise typer.BadParameter("the stored figures are from another machine; measure them all")
+    replaced = {workload[:5] for workload in workloads}
+    rows = [Row(**row) for row in earlier.get("rows", [])] if only else []
+    rows = [row for row in rows if row[:5] not in replaced]
+
+    for workload, measured in _measure_all(workloads, target, modes):
         print(*(" ".join(map(str, row)) for row in measured), sep="\n", flush=True)
         rows += measured
-        results[target.type] = describe_machine(target) | {"rows": [row._asdict() for row in rows]}
         # A run that is cut short keeps what it has, but never in place of the published figures.
         if workload == workloads[-1] or out.resolve() != RESULTS.resolve():
-            out.write_text(json.dumps(results, indent=1) + "\n")
+            store(target.type, machine | {"rows": [row._asdict() for row in rows]}, out)
 
-    missed = missed_targets(rows)
+    missed = missed_memory_targets(rows)
     print(*missed or ["Every memory target is met."], sep="\n")
+    print(*missed_speed_targets(rows, target.type) or ["Every speed target is met."], sep="\n")
+    if not compiled:
+        print("The peers were not compiled; --compiled adds that.")
     if missed and target.type == "cpu":
         raise typer.Exit(1)
 

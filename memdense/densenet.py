@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .arguments import fraction, positive_int, positive_ints, require_bool, require_choice
 from .efficient import EfficientBlock, EfficientFeatures, EfficientTransition
 from .engine.ops.backends import Backend
+from .engine.recompute import RECOMPUTE_MODES, Recompute
 from .features import Features
 from .layers import BasicLayer, BottleneckLayer, DenseBlock, Transition, transition_children
 
@@ -34,6 +35,8 @@ class DenseNet(nn.Module):
             "cifar" is one 3x3 convolution.
         efficient: Whether to train in the memory-efficient way. False gives ordinary modules.
         backend: "auto" uses the Triton kernels on CUDA and torch operators elsewhere.
+        recompute: Which layers compute their bottleneck again in backward. "auto" spares those
+            that can keep it without raising the peak. "never" is faster and takes more memory.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class DenseNet(nn.Module):
         stem: StemKind = "imagenet",
         efficient: bool = True,
         backend: Backend = "auto",
+        recompute: Recompute = "auto",
     ) -> None:
         super().__init__()
         growth_rate = positive_int("growth_rate", growth_rate)
@@ -65,6 +69,7 @@ class DenseNet(nn.Module):
         require_bool("efficient", efficient)
         require_choice("stem", stem, get_args(StemKind))
         require_choice("backend", backend, get_args(Backend))
+        require_choice("recompute", recompute, RECOMPUTE_MODES)
 
         block_type = EfficientBlock if efficient else DenseBlock
         transition_type = EfficientTransition if efficient else Transition
@@ -92,7 +97,7 @@ class DenseNet(nn.Module):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight)
             elif isinstance(module, EfficientFeatures | EfficientBlock | EfficientTransition):
-                module.backend = backend
+                module.backend, module.recompute = backend, recompute
 
     def forward(self, x: Tensor) -> Tensor:
         # Out of place, unlike torchvision's, so that backward hooks on `features` work.

@@ -4,18 +4,20 @@ Whatever the planner declines runs as ordinary modules, so hooks and edits alway
 """
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._prims_common import suggest_memory_format
 
-from .engine.guards import runs_eagerly
+from .arguments import require_choice
+from .engine.guards import can_fuse, runs_while_tracing
 from .engine.ops.backends import Backend, FallbackWarning
-from .engine.part import Part
-from .engine.plan import Named, Unfusable, plan_stage, plan_stem
+from .engine.part import Part, run_parts
+from .engine.plan import Named, input_outline, plan_stage, plan_stem
+from .engine.reader import Unfusable
+from .engine.recompute import RECOMPUTE_MODES, Recompute, choose_kept
+from .engine.schedules.base import Outline
 from .features import Features, check_input
 from .layers import Chain, DenseBlock, Transition
 from .stock import is_stock
@@ -23,33 +25,34 @@ from .stock import is_stock
 _STEM_LENGTH = 4
 # Typed here because TorchScript rejects a `Literal` annotation in a class body.
 _DEFAULT_BACKEND: Backend = "auto"
+_DEFAULT_RECOMPUTE: Recompute = "auto"
 
 
 class EfficientBlock(DenseBlock):
     backend = _DEFAULT_BACKEND
+    recompute = _DEFAULT_RECOMPUTE
 
     def forward(self, init_features: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
-            if not torch.compiler.is_exporting():
-                return _run_alone(self, init_features)
+        if not torch.jit.is_scripting():
+            return _run_alone(self, init_features)
         return self._call_children(init_features)
 
 
 class _EfficientChain(Chain):
     backend = _DEFAULT_BACKEND
+    recompute = _DEFAULT_RECOMPUTE
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         if isinstance(index, slice):
-            item.backend = self.backend
+            item.backend, item.recompute = self.backend, self.recompute
         return item
 
 
 class EfficientTransition(_EfficientChain, Transition):
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if not torch.compiler.is_exporting():
-                return _run_alone(self, input)
+        if not torch.jit.is_scripting():
+            return _run_alone(self, input)
         return self._call_children(input)
 
 
@@ -57,38 +60,47 @@ class EfficientFeatures(_EfficientChain, Features):
     """Fuses the stem, and each block with its transition, and calls the other children."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if not torch.compiler.is_exporting():
-                return _run_features(self, input)
+        if not torch.jit.is_scripting():
+            return _run_features(self, input)
         return self._call_children(input)
 
 
-# `torch.compile` leaves the engine to run eagerly, which keeps its memory saving.
-@torch._disable_dynamo
+def _recompute(module: EfficientBlock | _EfficientChain) -> Recompute:
+    """Users may set it at any time."""
+    require_choice("recompute", module.recompute, RECOMPUTE_MODES)
+    return module.recompute
+
+
 def _run_alone(module: EfficientBlock | EfficientTransition, x: Tensor) -> Tensor:
-    if not runs_eagerly(x):
-        part = None
-    elif isinstance(module, EfficientBlock):
-        part = _plan_or_warn("a dense block", lambda: plan_stage(module, None, x))
-    else:
-        part = _plan_or_warn("a transition", lambda: plan_stage(None, module, x))
-    return part.run_alone(x, module.backend) if part else module._call_children(x)
+    if not can_fuse(x):
+        return module._call_children(x)
+    is_block = isinstance(module, EfficientBlock)
+    block, transition = (module, None) if is_block else (None, module)
+    try:
+        part = plan_stage(block, transition, input_outline(x), module.backend)
+    except Unfusable as reason:
+        _warn("a dense block" if is_block else "a transition", reason.args[0])
+        return module._call_children(x)
+    choose_kept([part], [_recompute(module)], x.requires_grad)
+    return run_parts([part], x)
 
 
-@torch._disable_dynamo
 def _run_features(features: EfficientFeatures, x: Tensor) -> Tensor:
     check_input(features, x)
     children: list[Named] = list(features._modules.items())
     while children:
-        # Fused parts hand each other channels-last tensors; everything else gets the plain layout.
-        layout = None
-        while fused := _leading_part(children, x, features.backend):
-            part, backend, length = fused
-            layout = part.plain_format(layout or suggest_memory_format(x))
-            x = part.run(x, backend)
-            del children[:length]
-        if layout:
-            x = x.contiguous(memory_format=layout)
+        parts: list[Part] = []
+        modes: list[Recompute] = []
+        # All that can be fused from here on is planned first, so as to share out the memory.
+        outline = input_outline(x) if can_fuse(x) else None
+        while outline and (fused := _leading_part(children, outline, features)):
+            part, owner, length = fused
+            parts.append(part)
+            modes.append(_recompute(owner))
+            children, outline = children[length:], part.output()
+        if parts:
+            choose_kept(parts, modes, x.requires_grad)
+            x = run_parts(parts, x)
         if children:
             _, child = children.pop(0)
             assert child is not None
@@ -97,39 +109,37 @@ def _run_features(features: EfficientFeatures, x: Tensor) -> Tensor:
 
 
 def _leading_part(
-    children: Sequence[Named], x: Tensor, stem_backend: Backend
-) -> tuple[Part, Backend, int] | None:
-    """The part that `children` start with, its back end, and how many of them it covers."""
-    if not children or not runs_eagerly(x):
-        return None
+    children: Sequence[Named], x: Outline, features: EfficientFeatures
+) -> tuple[Part, EfficientBlock | EfficientFeatures, int] | None:
+    """The part that `children` start with, whose settings it takes, and how many it covers."""
     modules = [module for _, module in children[:_STEM_LENGTH]]
-    first = modules[0]
+    first = modules[0] if modules else None
     if type(first) is EfficientBlock and is_stock(first):
         after = modules[1] if len(modules) > 1 else None
         if type(after) is not EfficientTransition or not is_stock(after):
             after = None
-        # On a refusal the two are called in turn, and the one at fault gives its reason.
-        with suppress(Unfusable):
-            return plan_stage(first, after, x), first.backend, 1 if after is None else 2
-    elif (
+        try:
+            return plan_stage(first, after, x, first.backend), first, 1 if after is None else 2
+        except Unfusable:
+            return None  # The two are called in turn, and the one at fault gives its reason.
+    if (
         len(modules) == _STEM_LENGTH
         and isinstance(first, nn.Conv2d)
         and isinstance(modules[-1], nn.MaxPool2d)
     ):
-        part = _plan_or_warn("the stem", lambda: plan_stem(children[:_STEM_LENGTH], x))
-        return (part, stem_backend, _STEM_LENGTH) if part else None
+        try:
+            return plan_stem(children[:_STEM_LENGTH], x, features.backend), features, _STEM_LENGTH
+        except Unfusable as reason:
+            _warn("the stem", reason.args[0])
     return None
 
 
-def _plan_or_warn(what: str, plan: Callable[[], Part]) -> Part | None:
-    try:
-        return plan()
-    except Unfusable as reason:
-        if torch.is_grad_enabled():
-            warnings.warn(
-                f"memdense runs {what} as ordinary modules, with the same results but the plain "
-                f"model's memory, for as long as {reason}",
-                FallbackWarning,
-                stacklevel=2,
-            )
-        return None
+@runs_while_tracing
+def _warn(what: str, reason: str) -> None:
+    if torch.is_grad_enabled():
+        warnings.warn(
+            f"memdense runs {what} as ordinary modules, with the same results but the plain "
+            f"model's memory, for as long as {reason}",
+            FallbackWarning,
+            stacklevel=2,
+        )

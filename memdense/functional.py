@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import require_choice
-from .engine.guards import runs_eagerly
+from .engine.guards import can_fuse
 from .engine.ops.backends import Backend
-from .engine.plan import Unfusable, plan_norm_relu
+from .engine.part import run_parts
+from .engine.plan import input_outline, plan_norm_relu
+from .engine.reader import Unfusable
 
 
 def bn_relu(
@@ -36,7 +38,7 @@ def bn_relu(
         raise TypeError("momentum must be a number, not None")
     if not isinstance(input, Tensor | torch.fx.Proxy):
         raise TypeError(f"input must be a torch.Tensor, not {type(input).__name__}")
-    if not torch.compiler.is_compiling() and runs_eagerly(input):
+    if not torch.compiler.is_compiling() and can_fuse(input):
         if input.dim() < 2:
             raise ValueError(
                 f"input must have shape (batch, channels, ...), not {tuple(input.shape)}"
@@ -45,7 +47,9 @@ def bn_relu(
             # Where the planner refuses, torch computes the result or names the bad argument.
             with suppress(Unfusable):
                 vectors = (weight, bias, running_mean, running_var)
-                part = plan_norm_relu(input, vectors, training, momentum, eps)
-                return part.run_alone(input, backend)
+                x = input_outline(input)
+                return run_parts(
+                    [plan_norm_relu(x, vectors, training, momentum, eps, backend)], input
+                )
     normed = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return F.relu(normed, inplace=True)

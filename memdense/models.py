@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, TypedDict, Unpack
 from .arguments import positive_int, require_bool, require_choice
 from .densenet import DenseNet, StemKind
 from .engine.ops.backends import Backend
+from .engine.recompute import Recompute
 from .weights import load_imagenet
 
 
@@ -14,6 +15,7 @@ class _Options(TypedDict, total=False):
     in_channels: int
     efficient: bool
     backend: Backend
+    recompute: Recompute
 
 
 class _ImageNetOptions(_Options, total=False):

@@ -1,7 +1,6 @@
-"""Compile, for a GPU that is not here, every kernel that real training steps launch.
+"""Compile, for a GPU that is not here, every kernel that real steps launch.
 
-Usage: `python compile_kernels.py 90`. Prints one JSON record per binary. Launches go through
-Triton's own argument binding, so each binary is specialised as it would be on the card.
+Usage: `python compile_kernels.py 90`. Prints one JSON record per binary.
 """
 
 import json
@@ -10,48 +9,45 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import memdense
-from memdense.engine.ops import backends
-from memdense.engine.ops.triton_ops import TritonOps
+from bench.absent_gpu import absent_gpu, run_trial
 
 
-class AbsentGpu:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def launch_everything():
-    x = torch.zeros(2, 3, 32, 32)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        # Widths and offsets of every alignment: multiples of 32, and k=12's 150 and 171.
-        for model in (memdense.DenseNet121((2, 2), backend="triton"), odd_widths()):
-            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-                output = model(x)
-            output.sum().backward()
-        backends._exercise(TritonOps(), x.device, dtype)
-    odd_widths().eval()(x).sum().backward()
-    odd_widths().half()(x.half()).sum().backward()
-    for model in (memdense.DenseNet121((2, 2), backend="triton"), odd_widths()):
-        model.double()(x.double()).sum().backward()
+def usual(growth_rate=32):
+    """Its first block takes the large tiles, and its second the small ones."""
+    model = memdense.DenseNet121((6, 2), growth_rate, backend="triton")
+    return model, torch.zeros(2, 3, 288, 288)
 
 
 def odd_widths():
-    return memdense.DenseNet(12, (2, 1), 150, stem="cifar", backend="triton")
+    """Widths and offsets of every alignment: k=12's 156, 90 and 51."""
+    model = memdense.DenseNet(12, (2, 1, 1), 156, stem="cifar", backend="triton")
+    return model, torch.zeros(2, 3, 144, 144)
+
+
+def train(model, x, autocast=None):
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        output = model(x)
+    output.sum().backward()
+
+
+def launch_everything():
+    for autocast in (None, torch.float16, torch.bfloat16):
+        train(*usual(), autocast)
+        run_trial(autocast or torch.float32)
+        if autocast != torch.float16:  # It gets the same code as bfloat16.
+            train(*odd_widths(), autocast)
+    train(*usual(48), torch.bfloat16)
+    model, x = usual()
+    train(model.eval(), x, torch.bfloat16)
+    with torch.no_grad():
+        model.half()(x.half())
+    train(model.train().requires_grad_(False), x.half().requires_grad_())
+    train(model.requires_grad_().double(), x[..., :64].double())
 
 
 def resources(binary):
@@ -61,30 +57,28 @@ def resources(binary):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
         usage = subprocess.check_output(command, text=True)
     found = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    ptx = binary.asm["ptx"]
     return {
-        "kernel": binary.name,
-        "signature": binary.src.signature,
         "registers": found["REG"],
         "spilled_bytes": found["STACK"] + found["LOCAL"],
         "shared_bytes": binary.metadata.shared,
-        "wide_loads": "ld.global.v4" in binary.asm["ptx"],
+        "wide_loads": bool(
+            re.search(r"ld\.global\.v4\.b32|ld\.global\.v2\.b64|cp\.async\.cg", ptx)
+        ),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
     }
 
 
 def main(capability):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    binaries, run = {}, triton.JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **kwargs):
-        binary = run(kernel, *args, warmup=True, **kwargs)
-        binaries[binary.hash] = binary
-
-    with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(TritonOps, "refusal", return_value=None),
-    ):
+    with absent_gpu(capability) as launches:
         launch_everything()
-    print(json.dumps([resources(binary) for binary in binaries.values()]))
+    records = [
+        {"kernel": binary.name, "element": binary.src.signature.get("x")}
+        | constants
+        | resources(binary)
+        for binary, constants, _ in {launch.binary.hash: launch for launch in launches}.values()
+    ]
+    print(json.dumps(records))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from hypothesis import HealthCheck, settings
+from triton.runtime.interpreter import InterpretedFunction
 
 import memdense
 from memdense.engine.ops.torch_ops import TorchOps
@@ -22,6 +24,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It patches `triton.language` anew at each device function, which takes most of its time."""
+    call = InterpretedFunction.__call__
+
+    def quick(function, *args, **kwargs):
+        if function.fn.__module__.startswith("memdense_kernels"):
+            return function.rewrite()(*args, **kwargs)  # The launch has patched all that ours use.
+        return call(function, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "__call__", quick):
+        yield
 
 
 def pytest_runtest_setup(item):

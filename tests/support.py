@@ -1,6 +1,7 @@
 """Building pairs of models, stepping them, and comparing the results."""
 
 import copy
+import inspect
 import os
 import subprocess
 import sys
@@ -17,6 +18,10 @@ from torch import nn
 import memdense
 from memdense.engine.ops import slabs
 from memdense.engine.ops.base import Ops
+from memdense.engine.ops.cpu_ops import CpuOps
+from memdense.engine.ops.product_ops import ProductOps
+from memdense.engine.ops.torch_ops import TorchOps
+from memdense.engine.ops.triton_ops import TritonOps
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"growth_rate": 4, "block_config": (2, 2), "num_init_features": 6, "bn_size": 2}
@@ -115,22 +120,24 @@ def assert_same(results, references, tolerance=1e-9):
 
 @contextmanager
 def counting_ops():
-    """Count calls of each back end's own ops, by `(back end, op)`."""
+    """Count the calls of every op, by `(back end, op)`."""
     counts = Counter()
 
-    def counted(backend, name):
-        original = getattr(backend, name)
+    def counted(kind, name):
+        original = vars(kind)[name]
 
-        def call(*args, **kwargs):
-            counts[backend.name, name] += 1
-            return original(*args, **kwargs)
+        def call(ops, *args, **kwargs):
+            # An override that goes on to `super()` counts once.
+            counts[ops.name, name] += getattr(type(ops), name) is call
+            return original(ops, *args, **kwargs)
 
-        return mock.patch.object(backend, name, call)
+        return mock.patch.object(kind, name, call)
 
     with ExitStack() as stack:
-        for backend in Ops.__subclasses__():
-            for name in Ops.__abstractmethods__:
-                stack.enter_context(counted(backend, name))
+        for kind in (Ops, TorchOps, CpuOps, TritonOps, ProductOps):
+            for name, member in list(vars(kind).items()):
+                if name in vars(Ops) and inspect.isfunction(member):
+                    stack.enter_context(counted(kind, name))
         yield counts
 
 

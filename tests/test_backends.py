@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 import memdense
 import memdense_kernels
 from memdense.engine.ops.backends import checked_ops, select_ops
+from memdense.engine.ops.product_ops import ProductOps
+from memdense.engine.ops.triton_ops import TritonOps
 from support import SMALL, counting_ops, run_python
 
 
@@ -32,16 +35,51 @@ def test_auto_is_triton_on_cuda_and_torch_elsewhere(device):
 def test_auto_asks_for_the_check_on_cuda(monkeypatch):
     monkeypatch.setattr("memdense.engine.ops.backends.checked_ops", lambda *key: key)
     key = (torch.device("cuda", 1), torch.float16)
-    assert select_ops("auto", *key) == key
+    assert select_ops("auto", *key) == (*key, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags", "products"),
+    [
+        (torch.bfloat16, {"allow_tf32": False}, True),
+        (torch.float32, {"allow_tf32": True}, True),
+        (torch.float32, {"allow_tf32": False}, False),
+        (torch.float32, {"allow_tf32": True, "enabled": False}, False),
+        (torch.float64, {"allow_tf32": True}, False),
+    ],
+)
+def test_the_products_follow_the_convolutions_tf32_switch(monkeypatch, dtype, flags, products):
+    monkeypatch.setattr("memdense.engine.ops.backends.checked_ops", lambda *key: key[-1])
+    for name, value in flags.items():
+        monkeypatch.setattr(torch.backends.cudnn, name, value)
+    assert select_ops("auto", torch.device("cuda"), dtype) is products
+
+
+@pytest.mark.parametrize(("major", "hip", "fused"), [(7, None, 0), (8, None, 1), (9, "6.4", 0)])
+def test_the_products_need_an_nvidia_card_from_sm_80_on(monkeypatch, major, hip, fused):
+    card = SimpleNamespace(major=major, minor=5, multi_processor_count=40)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    found = memdense_kernels.card_of.__wrapped__(torch.device("cuda"))
+    assert found == ((85, 40, True) if fused else None)
+
+
+def test_a_lower_matmul_precision_does_not_reach_the_convolutions():
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        assert not select_ops("auto", torch.device("cpu"), torch.float32).matrices
+    finally:
+        matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_sound_kernels_pass_once_and_draw_no_random_numbers(kernel_device, dtype):
     state = torch.get_rng_state()
-    assert checked_ops(kernel_device, dtype).name == "triton"
+    assert checked_ops(kernel_device, dtype, dtype != torch.float64).name == "triton"
     assert torch.equal(torch.get_rng_state(), state)
     with counting_ops() as counts:
-        checked_ops(kernel_device, dtype)
+        checked_ops(kernel_device, dtype, dtype != torch.float64)
     assert not counts
 
 
@@ -53,10 +91,12 @@ def fail_to_build(*args, **kwargs):
     ("launcher", "stand_in", "cause"),
     [
         ("norm_relu", fail_to_build, "Failed to find C compiler"),
-        ("norm_relu", lambda x, norm, out: out.copy_(x.relu()), "output is"),
-        ("measure_moments", lambda x, mean, var: mean.fill_(torch.nan), "mean is nan"),
+        ("norm_relu", lambda x, norm, out, **_: out.fill_(1), "output is"),
+        ("fit_norm", lambda norm, *args: norm.mean.fill_(torch.nan), "mean is nan"),
         ("norm_relu_backward", lambda *args, **kwargs: None, "weight gradient is"),
-        ("settle_gradient", lambda *args: None, "accumulated gradient is"),
+        ("settle_gradient", lambda *args: None, "input gradient is"),
+        ("norm_relu_max_pool", lambda *args: None, "maximum is"),
+        ("norm_relu_max_pool_backward", lambda *args: None, "gradient of the maximum is"),
     ],
 )
 def test_faulty_kernels_warn_once_and_give_way(
@@ -65,20 +105,39 @@ def test_faulty_kernels_warn_once_and_give_way(
     monkeypatch.setattr(memdense_kernels, launcher, stand_in)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", memdense.FallbackWarning)
-        names = [checked_ops(kernel_device, torch.float32).name for _ in range(2)]
+        names = [checked_ops(kernel_device, torch.float32, False).name for _ in range(2)]
     assert names == ["torch", "torch"]
     (warning,) = (w for w in caught if w.category is memdense.FallbackWarning)
     assert cause in str(warning.message)
 
 
+@pytest.mark.parametrize(
+    ("launcher", "stand_in", "cause"),
+    [
+        ("norm_relu_product", fail_to_build, "Failed to find C compiler"),
+        ("norm_relu_product_backward", lambda *args, **kwargs: None, "filter gradient at"),
+    ],
+)
+def test_faulty_products_leave_the_other_kernels_in_use(
+    kernel_device, monkeypatch, launcher, stand_in, cause
+):
+    if not ProductOps.card_of(kernel_device):
+        pytest.skip("this card runs no products")
+    assert type(checked_ops(kernel_device, torch.float16, True)) is ProductOps
+    checked_ops.cache_clear()
+    monkeypatch.setattr(memdense_kernels, launcher, stand_in)
+    with pytest.warns(memdense.FallbackWarning, match=f"1x1 kernels.*{cause}"):
+        assert type(checked_ops(kernel_device, torch.float16, True)) is TritonOps
+
+
 def test_running_out_of_memory_does_not_condemn_the_kernels(kernel_device, monkeypatch):
-    def no_memory(*args):
+    def no_memory(*args, **kwargs):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(memdense_kernels, "norm_relu", no_memory)
-        checked_ops(kernel_device, torch.float32)
-    assert checked_ops(kernel_device, torch.float32).name == "triton"
+        checked_ops(kernel_device, torch.float32, False)
+    assert checked_ops(kernel_device, torch.float32, False).name == "triton"
 
 
 REFUSAL = """

@@ -5,14 +5,15 @@ import json
 import pytest
 import torch
 
-from bench import report
-from bench.contenders import CONTENDERS, MEMDENSE, TORCHVISION
-from bench.results import RESULTS, Row, missed_targets
+from bench import report, tables
+from bench.contenders import CONTENDERS, MEMDENSE, TIMM, TORCHVISION
+from bench.counting import count
+from bench.results import Row, load_results, missed_memory_targets, missed_speed_targets
 from bench.run import measure
 from bench.workloads import Workload
 from memdense.catalog import Network
 from memdense.step import Batch
-from support import CPU, distance
+from support import CPU, distance, run_python
 
 
 @pytest.mark.parametrize("network", [Network.parse("121", 4), Network.parse("bc-16")], ids=str)
@@ -21,6 +22,8 @@ def test_every_contender_is_the_same_network(network):
     reference = CONTENDERS[TORCHVISION](network).double()
     expected = torch.cat([grad.flatten() for grad in batch.gradients(reference)[1]])
     for name, build in CONTENDERS.items():
+        if name == TIMM:  # It has neither of these stems.
+            continue
         model = build(network).double()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             ours.data.copy_(theirs)
@@ -28,30 +31,108 @@ def test_every_contender_is_the_same_network(network):
         assert distance(grads, expected) < 1e-9, name
 
 
-@pytest.mark.parametrize(("suite", "count"), [("training", 8), ("inference", 8), ("depth", 4)])
-def test_measures_every_contender(device, suite, count):
+@pytest.mark.parametrize("name", ["121", "161"])
+def test_timms_network_has_the_same_weights(name):
+    with torch.device("meta"):
+        ours, theirs = (CONTENDERS[each](Network.parse(name)) for each in (MEMDENSE, TIMM))
+    assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("suite", "total"), [("training", 8), ("inference", 8), ("depth", 4), ("training speed", 4)]
+)
+def test_measures_every_contender(device, suite, total):
     rows = measure(Workload(suite, "bc-10", 8, 2), device)
-    assert len(rows) == count
-    assert all(row.peak_mb > 0 and (row.step_ms is None) == (suite == "depth") for row in rows)
+    assert len(rows) == total
+    assert all(row.peak_mb > 0 and bool(row.step_ms) == ("speed" in suite) for row in rows)
 
 
 def test_missed_targets_are_reported():
     def row(suite, batch, contender, peak_mb):
-        return Row(suite, "121", 224, batch, "float32", contender, "contiguous", peak_mb, 1.0)
+        return Row(
+            suite, "121", 224, batch, "float32", contender, "contiguous", "eager", peak_mb, 1.0
+        )
 
     met = [row("training", 16, MEMDENSE, 240), row("training", 32, MEMDENSE, 410)]
-    assert missed_targets(met) == []
-    assert "above 410" in missed_targets([row("training", 32, MEMDENSE, 411)])[0]
-    assert "each further image" in missed_targets([row("training", 16, MEMDENSE, 200), met[1]])[0]
+    assert missed_memory_targets(met) == []
+    assert "above 410" in missed_memory_targets([row("training", 32, MEMDENSE, 411)])[0]
+    assert (
+        "each further image"
+        in missed_memory_targets([row("training", 16, MEMDENSE, 200), met[1]])[0]
+    )
     inference = [row("inference", 1, TORCHVISION, 9), row("inference", 1, MEMDENSE, 10)]
-    assert "above 9" in missed_targets(inference)[0]
+    assert "above 9" in missed_memory_targets(inference)[0]
 
 
-def test_the_docs_hold_the_data_files_figures(tmp_path):
-    results = json.loads(RESULTS.read_text())
+def test_speed_is_held_against_the_fastest_peer_in_any_mode():
+    def row(contender, mode, step_ms):
+        workload = ("training speed", "121", 224, 64, "bfloat16")
+        return Row(*workload, contender, "channels_last", mode, None, step_ms)
+
+    rows = [row(TORCHVISION, "eager", 40), row(MEMDENSE, "eager", 30), row(MEMDENSE, "graphed", 9)]
+    assert missed_speed_targets(rows, "cuda") == []
+    assert "0.60" in missed_speed_targets([*rows, row(TIMM, "compiled", 15)], "cuda")[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("suite", ["training speed", "inference speed"])
+def test_measures_cuda_graphs(suite):
+    workload = Workload(suite, "bc-10", 8, 2, "bfloat16", (TORCHVISION, MEMDENSE))
+    rows = measure(workload, torch.device("cuda"), "graphed")
+    assert [row.step_ms > 0 for row in rows] == [True, True]
+
+
+def test_counting_takes_each_operand_once_and_runs_nothing():
+    x, row = torch.ones(10, 4), torch.ones(4, dtype=torch.float16)
+
+    def call():
+        x.t().relu_()
+        torch.empty(10, 4).copy_(x)
+        x.add_(row.expand(10, 4))
+        return x.sum(0)
+
+    assert count(call, []) == [("relu_", 320), ("copy_", 320), ("add_", 328), ("sum", 176)]
+    assert (x == 1).all()
+
+
+def test_the_stored_counts_are_those_of_this_code():
+    script = """
+import json
+from bench.count import count_step
+counted, binaries = count_step("memdense", 256)
+print(json.dumps([sum(each.bytes for each in counted) / 256e6, len(counted), binaries]))
+"""
+    megabytes, launches, binaries = json.loads(run_python("-c", script))
+    rows = load_results()["counts"]["rows"]
+    (stored,) = (row for row in rows if (row["contender"], row["batch"]) == (MEMDENSE, 256))
+    # Torch's versions differ by a few operators around the loss.
+    assert (megabytes, launches) == pytest.approx(
+        (stored["mb_per_image"], stored["launches"]), rel=0.01
+    )
+    assert (megabytes <= 250, launches <= 1000, binaries <= 40) == (True, True, True)
+
+
+def test_the_docs_hold_the_data_files_figures():
+    results = load_results()
     page = (report.DOCS / "performance.md").read_text()
-    assert report.with_tables(page, results) == page
-    assert report.tables(results) in page
+    assert tables.with_tables(page, results) == page
+    assert all(block in page for block in tables.tables(results).values())
 
-    report.draw(results | {"cuda": results["cpu"]}, tmp_path / "plot.png")
+
+def test_a_gpus_figures_can_be_drawn_and_tabled(tmp_path):
+    results = load_results()
+    race = {
+        "suite": "training speed",
+        "model": "121",
+        "size": 224,
+        "batch": 64,
+        "precision": "bfloat16",
+        "layout": "channels_last",
+        "peak_mb": None,
+    }
+    times = [(TORCHVISION, "eager", 40.0), (MEMDENSE, "eager", 30.0), (MEMDENSE, "graphed", 10.0)]
+    rows = [race | dict(zip(("contender", "mode", "step_ms"), each, strict=True)) for each in times]
+    results["cuda"] = results["cpu"] | {"device": "cuda", "rows": results["cpu"]["rows"] + rows}
+    assert "each at its best |  |  |  |  | 0.25 | 0.50 |" in tables.tables(results)["cuda"]
+    report.draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -64,8 +64,8 @@ def test_an_ill_conditioned_input_is_no_disagreement():
 def test_a_fault_in_either_precision_fails_the_command(monkeypatch, dtype, factor):
     settle = TorchOps.settle_gradient
 
-    def faulty(ops, pending, x, mean, out):
-        settle(ops, pending, x, mean, out)
+    def faulty(ops, pending, x, out):
+        settle(ops, pending, x, out)
         out *= factor if out.dtype == dtype else 1
 
     monkeypatch.setattr(TorchOps, "settle_gradient", faulty)
@@ -77,8 +77,8 @@ def test_a_fault_in_either_precision_fails_the_command(monkeypatch, dtype, facto
 def test_lost_bfloat16_gradients_are_not_taken_for_rounding(monkeypatch):
     settle = TorchOps.settle_gradient
 
-    def faulty(ops, pending, x, mean, out):
-        settle(ops, pending, x, mean, out)
+    def faulty(ops, pending, x, out):
+        settle(ops, pending, x, out)
         out *= out.dtype != torch.bfloat16
 
     monkeypatch.setattr(TorchOps, "settle_gradient", faulty)

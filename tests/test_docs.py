@@ -7,9 +7,15 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
-def test_python_examples(page):
-    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
-    assert examples
-    for example in examples:
-        exec(example, {})
+def examples():
+    for page in ("README.md", "docs/models.md", "docs/speed.md"):
+        found = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+        assert found, page
+        for number, code in enumerate(found, 1):
+            marks = [pytest.mark.cuda] if "cuda" in code else []
+            yield pytest.param(code, id=f"{page} {number}", marks=marks)
+
+
+@pytest.mark.parametrize("code", list(examples()))
+def test_python_examples(code):
+    exec(code, {"__name__": "example"})

@@ -31,6 +31,9 @@ VARIANTS = {
     "compressed": SMALL | {"bottleneck": False, "compression_rate": 0.7},
     "grey": SMALL | {"in_channels": 1},
     "one block": SMALL | {"block_config": (3,)},
+    "all kept": SMALL | {"recompute": "never"},
+    "none kept": SMALL | {"recompute": "always"},
+    "wide bottleneck": SMALL | {"block_config": (1, 1), "bn_size": 33},
     "one channel wide": SMALL | {"growth_rate": 1, "num_init_features": 1, "bn_size": 1},
 }
 
@@ -70,6 +73,7 @@ def test_random_shapes_and_configurations(target):
                 "bottleneck": st.booleans(),
                 "in_channels": st.integers(1, 4),
                 "stem": st.sampled_from(["imagenet", "cifar"]),
+                "recompute": st.sampled_from(["auto", "always", "never"]),
             }
         ),
         batch=st.integers(1, 4),
@@ -179,17 +183,18 @@ def test_backward_stops_at_the_first_trained_layer(target):
     model.requires_grad_(False).features.denseblock1.denselayer3.requires_grad_(True)
     with fused(target) as counts:
         step(model, target.images(2, 3, 16, 16), input_grad=False)
-    assert counts[target.backend, "norm_relu_backward"] == 2
+    assert counts[target.backend, "bottleneck_backward"] == 1
 
 
 def test_statistics_are_measured_once_per_channel(target, ops, monkeypatch):
     _, model = model_pair(target, **SMALL | {"stem": "cifar", "bottleneck": False})
-    widths, measure = [], type(ops).measure_moments
-    monkeypatch.setattr(
-        type(ops),
-        "measure_moments",
-        lambda o, x, out: (widths.append(x.shape[-1]), measure(o, x, out)),
-    )
+    widths, fit = [], type(ops).fit_norm
+
+    def spy(self, norm, x, *args, **kwargs):
+        widths.append(x.shape[-1])
+        fit(self, norm, x, *args, **kwargs)
+
+    monkeypatch.setattr(type(ops), "fit_norm", spy)
     step(model, target.images(2, 3, 6, 6))
     assert widths == [6, 4, 4, 7, 4]
 
@@ -260,10 +265,11 @@ def test_sliced_input_and_a_gradient_of_stride_zero(target):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-def test_without_autograd(target, mode, training):
+@pytest.mark.parametrize("elements", [800, 2**20], ids=["in groups", "whole"])
+def test_without_autograd(target, mode, training, elements):
     plain, efficient = (model.train(training) for model in model_pair(target))
-    x = target.images(2, 3, 16, 16)
-    with mode():
+    x = target.images(3, 3, 16, 16)
+    with mode(), pieces_of(elements):
         expected = {"output": plain(x)} | state_of(plain)
         with fused(target):
             assert_same({"output": efficient(x)} | state_of(efficient), expected)
@@ -284,3 +290,13 @@ def test_changing_a_weight_before_backward_is_an_error(target):
         model.features.denseblock2.denselayer1.conv1.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
+def test_in_eval_mode_an_unused_nan_spoils_no_input_gradient(target):
+    x = target.images(3, 3, 16, 16)
+    x[0, 0, 5, 5] = torch.nan
+    x.requires_grad_()
+    models = (model.eval() for model in model_pair(target))
+    expected, result = ({"x": torch.autograd.grad(m(x)[1:].sum(), x)[0]} for m in models)
+    assert_same(result, expected)

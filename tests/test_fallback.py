@@ -203,9 +203,11 @@ def forward_mode(model, x):
         return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
 
 
-def exported(model, x):
+def exported(model, x, strict=False):
     batch = {0: torch.export.Dim("batch", min=2, max=64)}
-    return torch.export.export(model, (x,), dynamic_shapes=(batch,)).module()(x.repeat(2, 1, 1, 1))
+    program = torch.export.export(model, (x,), dynamic_shapes=(batch,), strict=strict)
+    assert not any("memdense" in str(node.target) for node in program.graph.nodes)
+    return program.module()(x.repeat(2, 1, 1, 1))
 
 
 TRANSFORMS = {
@@ -219,6 +221,13 @@ TRANSFORMS = {
     "fx": lambda model, x: torch.fx.symbolic_trace(model)(x),
     "make_fx": lambda model, x: make_fx(model)(x)(x * 2),
     "export": exported,
+    "strict export": functools.partial(exported, strict=True),
+    "compiled grad": lambda model, x: torch.compile(TRANSFORMS["func.grad"], backend="aot_eager")(
+        model, x
+    ),
+    "compiled vmap": lambda model, x: torch.compile(torch.vmap(model), backend="aot_eager")(
+        x[:, None]
+    ),
     "keywords": lambda model, x: model.features.denseblock1(
         init_features=model.features[:4](input=x)
     ),
@@ -231,13 +240,6 @@ def test_transforms_and_tracers(transform):
     x = CPU.images(2, 3, 16, 16)
     expected, result = ({"y": transform(model.eval(), x)} for model in model_pair(CPU))
     assert_same(result, expected)
-
-
-def test_torch_compile_leaves_the_engine_running():
-    plain, efficient = model_pair(CPU, **SMALL, stem="cifar")
-    x = CPU.images(2, 3, 8, 8)
-    efficient.compile(backend="aot_eager")
-    assert_same_step(CPU, plain, efficient, x)
 
 
 def keep_convolutions():

@@ -50,7 +50,7 @@ def saved_bytes(model, x):
 
 
 def test_only_the_blocks_final_feature_maps_are_kept():
-    features = memdense.DenseNet121().features[:-1]
+    features = memdense.DenseNet121(recompute="always").features[:-1]
     one, two = (saved_bytes(features, torch.randn(n, 3, 224, 224)) for n in (1, 2))
     assert two - one == 4 * (256 * 56**2 + 512 * 28**2 + 1024 * 14**2 + 1024 * 7**2)
 

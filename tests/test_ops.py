@@ -4,20 +4,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from memdense.engine.ops.operands import (
-    Moments,
-    Norm,
-    NormGrads,
-    Pending,
-    accumulator_dtype,
-    zero_vectors,
-)
+from memdense.engine.ops.cpu_ops import CpuOps
+from memdense.engine.ops.library import Window
+from memdense.engine.ops.operands import NormGrads, Pending, zero_vectors
 from memdense.engine.ops.torch_ops import TorchOps
 from memdense.engine.ops.triton_ops import TritonOps
 from memdense_kernels import tiles
-from support import CPU, assert_same, distance, pieces_of
+from op_cases import (
+    assert_rounded,
+    assert_surroundings_untouched,
+    every_dtype,
+    exact_norm,
+    in_buffer,
+    moved,
+    random_case,
+    unfitted,
+    with_vectors,
+)
+from support import CPU, assert_same, pieces_of
 
-DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 # rows, the slice's channels, the buffer's channels: every tile shape, whole and ragged.
 SHAPES = [
     (2, slice(0, 1), 1),
@@ -25,47 +30,17 @@ SHAPES = [
     (128, slice(32, 64), 96),
     (77, slice(0, 150), 162),
 ]
-SENTINEL = 77.0
-
-every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 every_shape = pytest.mark.parametrize(
     "shape", SHAPES, ids=lambda s: f"{s[0]}x{s[1].stop - s[1].start}"
 )
 
 
-def in_buffer(values, shape, device, dtype):
-    """`values` as a slice of a wider, longer buffer, and that buffer."""
-    rows, channels, width = shape
-    buffer = torch.full((rows + 1, width), SENTINEL, device=device, dtype=dtype)
-    buffer[:rows, channels] = values
-    return buffer[:rows, channels], buffer
-
-
-def assert_surroundings_untouched(view, buffer):
-    view.fill_(SENTINEL)
-    assert (buffer == SENTINEL).all()
-
-
-def random_case(shape, dtype):
-    """Three matrices that `dtype` holds exactly, and a float64 norm of the first."""
-    rows, channels, _ = shape
-    x, grad, stored = (
-        (torch.randn(3, rows, channels.stop - channels.start) + 0.5).to(dtype).double()
-    )
-    var, mean = torch.var_mean(x, 0, correction=0)
-    weight, bias = torch.randn(2, x.shape[1]).double()
-    vectors = (v.to(accumulator_dtype(dtype)).double() for v in (weight, bias, mean, var))
-    return x, grad, stored, Norm(*vectors, eps=1e-3, from_batch=True)
-
-
-def moved(norm, device, dtype):
-    return Norm(*(v.to(device, accumulator_dtype(dtype)) for v in norm[:4]), *norm[4:])
-
-
-def assert_rounded_once(result, exact):
-    """Right to the precision of its type, or of the sums behind it if that is coarser."""
-    sums = torch.finfo(accumulator_dtype(result.dtype)).eps
-    assert distance(result, exact) <= max(torch.finfo(result.dtype).eps / 2, 32 * sums)
+def fitted(ops, x):
+    """A norm that `ops` fit to `x`."""
+    ones = torch.ones(x.shape[1], device=x.device, dtype=torch.float64)
+    norm = unfitted(moved(exact_norm(x.double(), ones, ones), x.device, x.dtype))
+    ops.fit_norm(norm, x)
+    return norm
 
 
 @pytest.mark.parametrize("from_batch", [True, False])
@@ -87,13 +62,21 @@ def test_the_torch_ops_are_batch_norm_and_relu(from_batch):
 
 @every_shape
 @every_dtype
-def test_measure_moments(target, ops, shape, dtype):
-    values, _, _, norm = random_case(shape, dtype)
-    x, _ = in_buffer(values, shape, target.device, dtype)
-    moments = Moments(*(vector.fill_(torch.nan) for vector in zero_vectors(x)))
-    ops.measure_moments(x, moments)
-    assert_rounded_once(moments.mean, norm.mean)
-    assert_rounded_once(moments.var, norm.var)
+@pytest.mark.parametrize("known", [0, 0.4], ids=["all new", "some known"])
+def test_fit_norm(target, ops, shape, dtype, known):
+    values, _, _, exact = random_case(shape, dtype)
+    known = int(known * values.shape[1])
+    x = in_buffer(values, shape, target.device, dtype)[0][:, known:]
+    copy, buffer = in_buffer(77, shape, target.device, dtype)
+    norm = moved(exact, target.device, dtype)
+    earlier = with_vectors(norm, lambda vector: vector[:known]) if known else None
+    norm = unfitted(norm)
+    with pieces_of(1000):
+        ops.fit_norm(norm, x, earlier, copy[:, known:])
+    for result, expected in zip(norm[4:], exact[4:], strict=True):
+        assert_rounded(result, expected)
+    assert torch.equal(copy[:, known:], x)
+    assert_surroundings_untouched(copy[:, known:], buffer)
 
 
 @every_shape
@@ -104,7 +87,7 @@ def test_norm_relu(target, ops, shape, dtype, in_place):
     x, x_buffer = in_buffer(values, shape, target.device, dtype)
     out, buffer = (x, x_buffer) if in_place else in_buffer(torch.nan, shape, target.device, dtype)
     ops.norm_relu(x, moved(norm, target.device, dtype), out)
-    assert_rounded_once(out, TorchOps().activate(values, norm, torch.float64))
+    assert_rounded(out, TorchOps().activate(values, norm, torch.float64))
     assert_surroundings_untouched(out, buffer)
 
 
@@ -126,9 +109,9 @@ def test_norm_relu_backward(target, ops, shape, dtype, accumulate, from_batch):
     values, buffer, sums = run(ops, target.device, dtype, stored)
     dither = Pending.over(values).dither
     exact_values, _, exact_sums = run(TorchOps(), CPU.device, torch.float64, stored / dither)
-    assert_rounded_once(values, exact_values * dither)
+    assert_rounded(values, exact_values * dither)
     for result, exact in zip(sums, exact_sums, strict=True):
-        assert_rounded_once(result, exact)
+        assert_rounded(result, exact)
     assert_surroundings_untouched(values, buffer)
 
 
@@ -137,12 +120,112 @@ def test_norm_relu_backward(target, ops, shape, dtype, accumulate, from_batch):
 def test_settle_gradient(target, ops, shape, dtype):
     x, _, stored, norm = random_case(shape, dtype)
     (x_view, _), (values, buffer) = (in_buffer(t, shape, target.device, dtype) for t in (x, stored))
-    offset, slope, mean, *_ = moved(norm, target.device, dtype)
+    offset, slope, *_ = moved(norm, target.device, dtype)
     pending = Pending(values, offset * len(x), slope * len(x))
-    ops.settle_gradient(pending, x_view, mean, out=values)
-    exact = stored / pending.dither - norm.weight - norm.bias * (x - norm.mean)
-    assert_rounded_once(values, exact)
+    ops.settle_gradient(pending, x_view, out=values)
+    exact = stored / pending.dither - norm.weight - norm.bias * x
+    assert_rounded(values, exact)
     assert_surroundings_untouched(values, buffer)
+
+
+def as_images(matrix, size):
+    return matrix.view(-1, *size, matrix.shape[-1])
+
+
+@every_dtype
+@pytest.mark.parametrize("size", [(2, 2), (7, 5), (6, 9)], ids=str)
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_average_pooling(target, ops, dtype, size, accumulate):
+    shape = (3 * size[0] * size[1], slice(8, 28), 32)
+    x, grad, stored, norm = random_case(shape, dtype)
+    grad = as_images(grad, size)[:, 1::2, 1::2].contiguous()
+
+    def run(ops, device, dtype, stored):
+        views = (
+            in_buffer(t, shape, device, dtype)[0] for t in (x, stored if accumulate else torch.nan)
+        )
+        images, values = (as_images(view, size) for view in views)
+        on_device, pending = moved(norm, device, dtype), Pending.over(values)
+        norm_grads = NormGrads(*zero_vectors(values))
+        ops.norm_relu_backward(
+            grad.to(device, dtype),
+            images,
+            on_device,
+            norm_grads,
+            pending,
+            accumulate=accumulate,
+            pooled=True,
+        )
+        return ops.activate(images, on_device, dtype, pooled=True), pending, norm_grads
+
+    average, pending, norm_grads = run(ops, target.device, dtype, stored)
+    exact = run(TorchOps(), CPU.device, torch.float64, stored / pending.dither)
+    assert_rounded(average, exact[0])
+    assert_rounded(pending.values, exact[1].values * pending.dither)
+    for result, expected in zip(
+        (*pending[1:], *norm_grads), (*exact[1][1:], *exact[2]), strict=True
+    ):
+        assert_rounded(result, expected)
+
+
+@every_dtype
+@pytest.mark.parametrize("from_batch", [True, False])
+@pytest.mark.parametrize(
+    "steps", [(3, 2, 1, 1), (2, 2, 0, 1), (3, 1, 1, 1), (2, 3, 1, 1), (2, 1, 0, 2)], ids=str
+)
+def test_max_pooling_with_ties(target, ops, dtype, from_batch, steps):
+    """Eighths, so that many maxima tie, and no rounding makes or breaks a tie."""
+    x = torch.randint(-8, 9, (2, 9, 8, 5)).double() / 8
+    norm = exact_norm(x, *torch.randn(2, 5).double())._replace(from_batch=from_batch)
+    norm = norm._replace(
+        scale=torch.tensor([1, -2, 0, 0.5, 3]).double(), shift=torch.full((5,), 0.25).double()
+    )
+    window = Window(*((step, step) for step in steps))
+    maxima = TorchOps().norm_relu_max_pool(x.clone(), norm, window)
+    grad = torch.randint(-8, 9, maxima.shape).double() / 8
+
+    def gradients(ops, device, dtype):
+        data = x.to(device, dtype, copy=True)
+        norm_grads = NormGrads(*zero_vectors(data))
+        operands = (grad.to(device, dtype), data, moved(norm, device, dtype), norm_grads, window)
+        return ops.norm_relu_max_pool_gradient(*operands), *norm_grads
+
+    data = x.to(target.device, dtype, copy=True)
+    assert torch.equal(
+        ops.norm_relu_max_pool(data, moved(norm, target.device, dtype), window).cpu(), maxima
+    )
+    exact = gradients(TorchOps(), CPU.device, torch.float64)
+    for result, expected in zip(gradients(ops, target.device, dtype), exact, strict=True):
+        assert_rounded(result, expected)
+
+
+@every_dtype
+@pytest.mark.parametrize("from_batch", [True, False])
+@pytest.mark.parametrize("elements", [500, 2**20], ids=["in tiles", "whole"])
+def test_the_cpus_own_ops(dtype, from_batch, elements):
+    """Torch's BatchNorm kernels round a gradient before it is added, as in the plain model."""
+    shape = SHAPES[1]
+    x, grad, stored, norm = random_case(shape, dtype)
+    norm = norm._replace(from_batch=from_batch)
+
+    def run(ops, dtype, dither=1):
+        views = (in_buffer(t, shape, CPU.device, dtype)[0] for t in (x, grad, stored / dither))
+        data, incoming, values = views
+        on_device, pending = moved(norm, CPU.device, dtype), Pending.over(values)
+        first, second = NormGrads(*zero_vectors(data)), NormGrads(*zero_vectors(data))
+        active = ops.activate(data, on_device, dtype)
+        ops.norm_relu_backward(
+            incoming, data, on_device, first, pending, accumulate=True, active=active.clone()
+        )
+        ops.settle_gradient(pending, data, out=values)
+        ops.norm_relu_gradient(incoming, data, on_device, second, out=incoming)
+        return active, values, incoming, *first, *second
+
+    with pieces_of(elements):
+        results = run(CpuOps(matrices=False), dtype)
+    exact = run(TorchOps(), torch.float64, Pending.over(x.to(dtype)).dither)
+    for result, expected in zip(results, exact, strict=True):
+        assert_rounded(result, expected, times=2)
 
 
 def test_reductions_over_many_tiles_per_program(target, ops, monkeypatch):
@@ -151,17 +234,16 @@ def test_reductions_over_many_tiles_per_program(target, ops, monkeypatch):
     shape = (2_000 if target.interpreted else 300_001, slice(0, 24), 36)
     x, grad, _, norm = random_case(shape, torch.float32)
     x_view, grad_view = (in_buffer(t, shape, target.device, torch.float32)[0] for t in (x, grad))
-    moments, norm_grads = Moments(*zero_vectors(x_view)), NormGrads(*zero_vectors(x_view))
-    ops.measure_moments(x_view, moments)
-    assert_rounded_once(moments.mean, norm.mean)
-    assert_rounded_once(moments.var, norm.var)
+    moments, norm_grads = fitted(ops, x_view), NormGrads(*zero_vectors(x_view))
+    assert_rounded(moments.mean, norm.mean)
+    assert_rounded(moments.var, norm.var)
 
-    norm = norm._replace(bias=norm.weight.abs() * 8)  # Among so many, some ReLU would flip.
+    norm = exact_norm(x, norm.weight, norm.weight.abs() * 8)  # Among so many, a ReLU would flip.
     on_device, exact_grads = moved(norm, target.device, torch.float32), NormGrads(*zero_vectors(x))
     ops.norm_relu_gradient(grad_view, x_view, on_device, norm_grads, out=grad_view)
     TorchOps().norm_relu_gradient(grad, x, norm, exact_grads, out=grad)
-    assert_rounded_once(grad_view, grad)
-    assert_rounded_once(norm_grads.bias, exact_grads.bias)
+    assert_rounded(grad_view, grad)
+    assert_rounded(norm_grads.bias, exact_grads.bias)
 
 
 @pytest.mark.parametrize("rows", [1, 5_000_000])
@@ -172,10 +254,11 @@ def test_partial_results_are_capped_and_cover_every_row(rows):
     assert (parts - 1) * span < rows <= parts * span
 
 
-def test_moments_of_a_large_mean_and_of_a_constant(target, ops):
+@pytest.mark.parametrize("elements", [700, 2**20], ids=["in tiles", "whole"])
+def test_moments_of_a_large_mean_and_of_a_constant(target, ops, elements):
     x = torch.stack([1e4 + 0.1 * torch.randn(3000), torch.full((3000,), 0.1)], 1).to(target.device)
-    moments = Moments(*zero_vectors(x))
-    ops.measure_moments(x, moments)
+    with pieces_of(elements):
+        moments = fitted(ops, x)
     var, mean = torch.var_mean(x.double(), 0, correction=0)
     torch.testing.assert_close(moments.mean.double(), mean, rtol=1e-7, atol=0)
     torch.testing.assert_close(moments.var.double(), var, rtol=1e-3, atol=1e-14)
@@ -188,9 +271,12 @@ def test_nan_is_passed_on(target, ops, dtype):
     values[5, 2] = torch.nan
     x = values.to(target.device, dtype)
     assert torch.equal(ops.activate(x, moved(norm, target.device, dtype), dtype).isnan(), x.isnan())
-    moments = Moments(*zero_vectors(x))
-    ops.measure_moments(x, moments)
-    assert torch.equal(moments.var.isnan(), x.isnan().any(0))
+    window = Window((3, 3), (2, 2), (1, 1), (1, 1))
+    maxima = ops.norm_relu_max_pool(
+        as_images(x.clone(), (2, 3)), moved(norm, target.device, dtype), window
+    )
+    assert maxima.isnan().nonzero().tolist() == [[0, 0, 1, 2]]
+    assert torch.equal(fitted(ops, x).var.isnan(), x.isnan().any(0))
 
 
 def test_offsets_beyond_32_bits(target):
@@ -201,11 +287,10 @@ def test_offsets_beyond_32_bits(target):
     values, grad, _, norm = random_case((3, slice(0, 16), 16), torch.float16)
     x = torch.empty_strided((3, 16), (2**30, 1), device=target.device, dtype=torch.float16)
     x.copy_(values)
-    moments, ops = Moments(*zero_vectors(x)), TritonOps()
+    ops = TritonOps()
     on_device = moved(norm, target.device, torch.float16)
-    ops.measure_moments(x, moments)
-    assert_rounded_once(moments.var, norm.var)
-    assert_rounded_once(
+    assert_rounded(fitted(ops, x).var, norm.var)
+    assert_rounded(
         ops.activate(x, on_device, x.dtype), TorchOps().activate(values, norm, values.dtype)
     )
     near, out = x.contiguous(), grad.to(x)

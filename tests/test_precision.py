@@ -115,6 +115,26 @@ def test_a_large_mean_with_a_small_variance(target):
     assert distance(joined(ours, ".grad"), joined(exact, ".grad")) < 6e-4
 
 
+def test_a_norms_weight_gradient_under_a_large_mean(target):
+    blocks = [model.features.denseblock1 for model in model_pair(target, torch.float32)]
+    keep_relus_open(*blocks)
+    ratios = []
+    for _ in range(7):
+        x = 100 + target.images(4, 6, 16, 16, dtype=torch.float32)
+        grad = target.images(4, 14, 16, 16)
+        exact, theirs, ours = (
+            torch.autograd.grad(block(x.to(dtype)), block.denselayer1.norm1.weight, grad.to(dtype))[
+                0
+            ]
+            for block, dtype in (
+                (in_float64(blocks[0]), grad.dtype),
+                *((b, x.dtype) for b in blocks),
+            )
+        )
+        ratios.append(distance(ours, exact) / distance(theirs, exact))
+    assert statistics.median(ratios) <= 2
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
 def test_an_overflow_reaches_the_gradient_scaler(target):
     _, model = model_pair(target, torch.float32)
@@ -158,6 +178,11 @@ def weight_gradient_errors(target, **options):
 def test_the_batch_correction_survives_bfloat16_rounding(target, monkeypatch):
     if target.interpreted:  # It takes milliseconds per tile, whatever the tile's size.
         monkeypatch.setattr(tiles, "_TILES", [tiles.Tile(rows=2**14, channels=16)])
+        large = tiles.Tile(rows=2**14, channels=16, width=16)
+        monkeypatch.setattr("memdense_kernels.product.product_tile", lambda *_: large)
+        monkeypatch.setattr(
+            "memdense_kernels.product_backward.product_backward_tile", lambda *_: large
+        )
     with fused(target, ordinary_norms=4):  # Those of the float64 reference.
         ours = weight_gradient_errors(target, backend=target.backend)
     assert max(ours) <= 2 * max(weight_gradient_errors(target, efficient=False))

@@ -3,31 +3,51 @@
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED
-
-_INTERPRETED = tl.constexpr(INTERPRETED)
+from .arithmetic import narrow
 
 
 @triton.jit
 def tile_indices(axis: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """This program's indices along a grid axis. 64-bit: a buffer may pass 2^31 elements."""
+    """This program's indices along a grid axis."""
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
-def load_vector(
-    vector: tl.tensor, channel: tl.tensor, channels: tl.tensor, dtype: tl.constexpr
-) -> tl.tensor:
-    # Ones outside keep rsqrt finite.
-    return tl.load(vector + channel, mask=channel < channels, other=1.0).to(dtype)
+def part_rows(part: tl.tensor, span: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a part of a reduction starts and stops."""
+    start = part.to(tl.int64) * span
+    return start, tl.minimum(start + span, rows)
 
 
 @triton.jit
-def load_inverse_std(
-    var: tl.tensor, eps: tl.tensor, channel: tl.tensor, channels: tl.tensor
+def aligned(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`size` itself, which `ALIGN` divides, in a form from which the compiler can tell."""
+    return size // ALIGN * ALIGN
+
+
+@triton.jit
+def within(row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return (row < rows)[:, None] & (channel < channels)[None, :]
+
+
+@triton.jit
+def load_vector(vector: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return tl.load(vector + channel, mask=channel < channels, other=0.0)
+
+
+@triton.jit
+def store_vector(
+    vector: tl.tensor, channel: tl.tensor, channels: tl.tensor, value: tl.tensor
+) -> None:
+    tl.store(vector + channel, value, mask=channel < channels)
+
+
+@triton.jit
+def _addresses(
+    matrix: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor, ALIGN: tl.constexpr
 ) -> tl.tensor:
-    dtype: tl.constexpr = var.dtype.element_ty
-    return tl.rsqrt(load_vector(var, channel, channels, dtype) + tl.full((), eps, dtype))
+    # 64-bit: a buffer may pass 2^31 elements.
+    return matrix + row.to(tl.int64)[:, None] * aligned(stride, ALIGN) + channel[None, :]
 
 
 @triton.jit
@@ -37,10 +57,25 @@ def load_tile(
     row: tl.tensor,
     channel: tl.tensor,
     inside: tl.tensor,
-    dtype: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    address = matrix + row[:, None] * stride + channel[None, :]
-    return tl.load(address, mask=inside, other=0.0).to(dtype)
+    """In the matrix's own type, and zero where not `inside`."""
+    return tl.load(_addresses(matrix, stride, row, channel, ALIGN), mask=inside, other=0)
+
+
+@triton.jit
+def load_transposed(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
+    """`[channels, rows]`. Through `tl.trans`, Triton 3.6 would convert its layout twice."""
+    address = matrix + row.to(tl.int64)[None, :] * aligned(stride, ALIGN) + channel[:, None]
+    return tl.load(address, mask=within(channel, channels, row, rows), other=0)
 
 
 @triton.jit
@@ -51,28 +86,24 @@ def store_tile(
     channel: tl.tensor,
     inside: tl.tensor,
     value: tl.tensor,
+    ALIGN: tl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = matrix.dtype.element_ty
-    if _INTERPRETED and dtype == tl.bfloat16:
-        # The interpreter truncates to bfloat16 where a GPU rounds to nearest even.
-        bits = value.to(tl.uint32, bitcast=True)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
-        value = tl.where(value == value, rounded, value)
-    tl.store(matrix + row[:, None] * stride + channel[None, :], value.to(dtype), mask=inside)
+    value = narrow(value, matrix.dtype.element_ty)
+    tl.store(_addresses(matrix, stride, row, channel, ALIGN), value, mask=inside)
 
 
 @triton.jit
 def store_part(
     partials: tl.tensor,
+    part: tl.tensor,
     channel: tl.tensor,
     channels: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
 ) -> None:
-    """Leave this program's two results in `partials`, which is `[parts, 2, channels]`."""
-    address = partials + tl.program_id(0) * 2 * channels + channel
-    tl.store(address, first, mask=channel < channels)
-    tl.store(address + channels, second, mask=channel < channels)
+    """Leave a part's two results in `partials`, which is `[parts, 2, channels]`."""
+    store_vector(partials + 2 * part * channels, channel, channels, first)
+    store_vector(partials + (2 * part + 1) * channels, channel, channels, second)
 
 
 @triton.jit
@@ -87,8 +118,26 @@ def load_parts(
     """Each part's row count `[MAX_PARTS, 1]` and two results, all zero past the last part."""
     part = tl.arange(0, MAX_PARTS)[:, None]
     count = tl.minimum(tl.maximum(rows - part.to(tl.int64) * span, 0), span)
-    inside = (count > 0) & (channel < channels)[None, :]
+    inside = (count > 0) & ((channel >= 0) & (channel < channels))[None, :]
     address = partials + part * 2 * channels + channel[None, :]
     first = tl.load(address, mask=inside, other=0.0)
     second = tl.load(address + channels, mask=inside, other=0.0)
     return count.to(first.dtype), first, second
+
+
+@triton.jit
+def position_of(
+    row: tl.tensor, lines: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The image, line and column of each row, among images of `lines` by `columns`."""
+    line = row // columns
+    return line // lines, line % lines, row % columns
+
+
+@triton.jit
+def row_at(
+    image: tl.tensor, line: tl.tensor, column: tl.tensor, lines: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The reverse of `position_of`, and whether that position lies in its image."""
+    exists = (line >= 0) & (line < lines) & (column >= 0) & (column < columns)
+    return (image.to(tl.int64) * lines + line) * columns + column, exists

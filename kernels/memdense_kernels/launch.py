@@ -1,32 +1,21 @@
 """Where the kernels can run, and what every launch has in common."""
 
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable
+from math import gcd
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import Tile
+from .operands import Size
+from .tiles import Card, Tile
 
 # Triton picks the interpreter or the compiler as each function is decorated, its own included.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _TRITON_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
-
-
-class Norm(Protocol):
-    """One BatchNorm's per-channel vectors."""
-
-    @property
-    def weight(self) -> Tensor: ...
-    @property
-    def bias(self) -> Tensor: ...
-    @property
-    def mean(self) -> Tensor: ...
-    @property
-    def var(self) -> Tensor: ...
-    @property
-    def eps(self) -> float: ...
 
 
 def refusal(device: torch.device) -> str | None:
@@ -41,30 +30,57 @@ def refusal(device: torch.device) -> str | None:
     )
 
 
+@functools.cache
+def card_of(device: torch.device) -> Card | None:
+    """The card, if the products suit it. Before sm_80 Triton gives them no tensor cores."""
+    if device.type == "cpu":
+        return Card(capability=90, processors=2, tf32=False)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip or card.major < 8:
+        return None
+    return Card(10 * card.major + card.minor, card.multi_processor_count)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with one binary for all values of the `int` arguments."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is int]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, like: Tensor, **arguments: Any) -> None:
     """Run `kernel` over matrices with the device and the shape of `like`."""
+    if tile.width:
+        # Left to choose, the assembler spills a few registers to make room for another program.
+        arguments |= {"TILE_WIDTH": tile.width, "maxnreg": 255}
+    rows, channels = like.shape
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(like):
         kernel[grid](
-            rows=like.shape[0],
-            channels=like.shape[1],
+            rows=rows,
+            channels=channels,
             TILE_ROWS=tile.rows,
             TILE_CHANNELS=tile.channels,
             num_warps=tile.warps,
+            num_stages=tile.stages,
             **arguments,
         )
 
 
-def matrices(**tensors: Tensor) -> dict[str, Tensor | int]:
-    """Each matrix as two kernel arguments: `name` and `name_stride`."""
-    return tensors | {f"{name}_stride": tensor.stride(0) for name, tensor in tensors.items()}
+def matrices(width: int, alignment: str = "ALIGN", /, **tensors: Tensor | None) -> dict[str, Any]:
+    """Kernel arguments for matrices of one `width`: `name`, `name_stride`, and their `alignment`.
+
+    That is a power of two which divides the width and every stride, and so sets how many elements
+    a load can take at once. Triton by itself would know of 16 or nothing.
+    """
+    arguments: dict[str, Any] = dict(tensors)
+    divisor = gcd(8, width)
+    for name, tensor in tensors.items():
+        arguments[f"{name}_stride"] = stride = 0 if tensor is None else tensor.stride(0)
+        divisor = gcd(divisor, stride)
+    arguments[alignment] = divisor
+    return arguments
 
 
-def norm_arguments(norm: Norm) -> dict[str, Tensor | float]:
-    return {
-        "weight": norm.weight,
-        "bias": norm.bias,
-        "mean": norm.mean,
-        "var": norm.var,
-        "eps": float(norm.eps),
-    }
+def pooling(pooled_from: Size | None) -> dict[str, int]:
+    lines, columns = pooled_from or (0, 0)
+    return {"POOLED": pooled_from is not None, "lines": lines, "columns": columns}

@@ -1,29 +1,24 @@
 """Reading live modules into a part that the engine can run, or the reason why it cannot.
 
-Nothing is cached: users replace, freeze, hook and prune modules between calls. Types are matched
-exactly, since a subclass may compute something else.
+Nothing is cached: users replace, freeze, hook and prune modules between calls. `torch.compile`
+traces this code, and so guards on all that it reads.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
 
 from ..layers import BasicLayer, BottleneckLayer
-from ..stock import is_stock
-from .guards import is_ordinary
+from .ops.backends import Backend
 from .ops.library import POOL, Window
-from .ops.operands import Moments, accumulator_dtype
-from .part import Part, Weights
-from .running import Tracker
-from .schedules.base import NormSpec
+from .part import Part
+from .reader import Reader, Unfusable, both_axes
+from .schedules.base import Outline
 from .schedules.norm_relu import NormRelu
 from .schedules.stage import Layer, Stage
 from .schedules.stem import Stem
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 Named = tuple[str, nn.Module | None]
 
 _LAYER_UNITS = {
@@ -32,49 +27,59 @@ _LAYER_UNITS = {
 }
 
 
-class Unfusable(Exception):
-    """The engine cannot prove that it gives what these modules give. The message says why."""
-
-
-def plan_stem(children: Sequence[Named], x: Tensor) -> Part:
+def plan_stem(children: Sequence[Named], x: Outline, backend: Backend) -> Part:
     """A convolution, a BatchNorm, a ReLU and a max pooling, in that order."""
     conv, norm, relu, pool = children
-    reader = _Reader(x, _conv_dtype(x))
-    filters, conv_window = reader.conv(conv, x.shape[1])
-    reader.norm(norm, len(filters))
-    _exactly(nn.ReLU, relu)
-    pooling = _exactly(nn.MaxPool2d, pool)
+    reader = Reader(x, _conv_dtype(x))
+    convolution, shape = reader.conv(*conv, x.shape[-1])
+    reader.norm(*norm, shape[0])
+    reader.exactly(nn.ReLU, *relu)
+    pooling = reader.exactly(nn.MaxPool2d, *pool)
     _require(not (pooling.ceil_mode or pooling.return_indices), pool[0], "has unusual settings")
-    steps = (pooling.kernel_size, pooling.stride, pooling.padding, pooling.dilation)
-    schedule = Stem(conv_window, Window(*map(_pair, steps)))
-    return Part(schedule, reader.weights, reader.dtype, filters)
+    schedule = Stem(_window(convolution, shape[2:]), _window(pooling, pooling.kernel_size))
+    fits = all(2 * pad <= size for size, pad in zip(*schedule.pool[::2], strict=True))
+    _require(fits, pool[0], "pads by more than half its window")
+    convolved = schedule.conv.output_size(x.shape[1:-1])
+    sides = [*convolved, *schedule.pool.output_size(convolved)]
+    _require(all(side > 0 for side in sides), "the input", "is too small for the stem")
+    return Part(schedule, reader.weights, x, reader.dtype, backend, reader.weights.filters[0])
 
 
-def plan_stage(block: nn.Module | None, transition: nn.Module | None, x: Tensor) -> Part:
+def plan_stage(
+    block: nn.Module | None, transition: nn.Module | None, x: Outline, backend: Backend
+) -> Part:
     """The children of a dense block and of the transition after it. Either may be None."""
-    reader = _Reader(x, _conv_dtype(x))
-    width = x.shape[1]
+    reader = Reader(x, _conv_dtype(x))
+    width = x.shape[-1]
     layers: list[Layer] = []
-    for named in block._modules.items() if block is not None else ():
-        layers.append(_read_layer(reader, named, width))
-        width = layers[-1].writes.stop
+    for name, module in block._modules.items() if block is not None else ():
+        layers.append(_read_layer(reader, name, module, width))
+        width = layers[-1].stop
     final_filters = None if transition is None else _read_transition(reader, transition, width)
-    _require(bool(reader.weights.specs), "the block", "has no layers")
-    schedule = Stage(x.shape[1], tuple(layers), transition is not None)
-    return Part(schedule, reader.weights, reader.dtype, final_filters)
+    _require(len(reader.weights.norms) > 0, "the block", "has no layers")
+    input_width = reader.weights.weights[0].shape[0]  # Unlike the input's, never symbolic.
+    schedule = Stage(input_width, tuple(layers), transition is not None, keep_from=len(layers))
+    return Part(schedule, reader.weights, x, reader.dtype, backend, final_filters)
 
 
 def plan_norm_relu(
-    x: Tensor,
+    x: Outline,
     vectors: Sequence[Tensor | None],
     training: bool,
     momentum: float,
     eps: float,
+    backend: Backend,
 ) -> Part:
     """BatchNorm + ReLU from `weight`, `bias`, `running_mean` and `running_var`."""
-    reader = _Reader(x, x.dtype)
-    reader.add_norm("bn_relu", x.shape[1], vectors, training, momentum, eps)
-    return Part(NormRelu(), reader.weights, x.dtype)
+    reader = Reader(x, x.dtype)
+    reader.add_norm("bn_relu", x.shape[-1], vectors, training, momentum, eps)
+    return Part(NormRelu(), reader.weights, x, x.dtype, backend)
+
+
+def input_outline(x: Tensor) -> Outline:
+    """A module's input as the planner takes it, with the channels last."""
+    shape = tuple(x.shape)
+    return Outline((*shape[:1], *shape[2:], *shape[1:2]), x.dtype, x.device)
 
 
 def _require(condition: bool, name: str, complaint: str) -> None:
@@ -82,26 +87,15 @@ def _require(condition: bool, name: str, complaint: str) -> None:
         raise Unfusable(f"{name} {complaint}")
 
 
-def _exactly(kind: type[ModuleT], named: Named) -> ModuleT:
-    name, module = named
-    if type(module) is not kind:
-        raise Unfusable(f"{name} is a {type(module).__name__}, not a {kind.__name__}")
-    _require(is_stock(module), name, "has a hook or a replaced forward")
-    return module
+def _window(module: nn.Conv2d | nn.MaxPool2d, size: int | Sequence[int]) -> Window:
+    assert not isinstance(module.padding, str)
+    settings = (size, module.stride or size, module.padding, module.dilation)
+    return Window(*[both_axes(setting) for setting in settings])
 
 
-def _tensor(module: nn.Module, name: str) -> Tensor | None:
-    # Attribute lookup is four times slower, but DataParallel's replicas offer nothing else.
-    for registry in (module._parameters, module._buffers):
-        if name in registry:
-            return registry[name]
-    found: Tensor | None = getattr(module, name)
-    return found
-
-
-def _conv_dtype(x: Tensor) -> torch.dtype:
+def _conv_dtype(x: Outline) -> torch.dtype:
     """The type that a convolution of `x` computes in."""
-    _require(x.dim() == 4, "the input", "is not a batch of images")
+    _require(len(x.shape) == 4, "the input", "is not a batch of images")
     if x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return x.dtype
     dtype = torch.get_autocast_dtype(x.device.type)
@@ -109,122 +103,35 @@ def _conv_dtype(x: Tensor) -> torch.dtype:
     return dtype
 
 
-class _Reader:
-    """Checks modules one at a time and collects their weights."""
-
-    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
-        self.weights = Weights()
-        self.x, self.dtype = x, dtype
-        self._device = x.device
-        self._norm_dtypes = (dtype, accumulator_dtype(dtype))
-        autocast = torch.is_autocast_enabled(x.device.type)
-        self._filter_dtypes = self._norm_dtypes if autocast else (dtype,)
-        self._tracked: set[int] = set()
-
-    def _usable(self, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
-        return is_ordinary(tensor) and tensor.dtype in dtypes and tensor.device == self._device
-
-    def conv(self, named: Named, channels: int) -> tuple[Tensor, Window]:
-        name, conv = named[0], _exactly(nn.Conv2d, named)
-        filters = _tensor(conv, "weight")
-        assert filters is not None
-        _require(_tensor(conv, "bias") is None, name, "has a bias")
-        _require(conv.groups == 1, name, "is grouped")
-        if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
-            raise Unfusable(f"{name} does not pad with a given number of zeros")
-        fits = self._usable(filters, self._filter_dtypes) and filters.shape[1] == channels
-        _require(
-            fits and len(filters) > 0, name, "does not match its input's type, device or width"
-        )
-        self.weights.filters.append(filters)
-        steps = (conv.stride, conv.padding, conv.dilation)
-        return filters, Window(tuple(filters.shape[2:]), *map(_pair, steps))
-
-    def norm(self, named: Named, channels: int) -> None:
-        norm = _exactly(nn.BatchNorm2d, named)
-        tracks = norm.training and norm.track_running_stats
-        # The rules of `BatchNorm2d.forward` for which buffers it passes on.
-        weight, bias, mean, var = (
-            _tensor(norm, key) for key in ("weight", "bias", "running_mean", "running_var")
-        )
-        from_batch = norm.training or (mean is None and var is None)
-        if norm.training and not tracks:
-            mean = var = None
-        _require(mean is not None or not tracks, named[0], "tracks statistics without buffers")
-        batches = _tensor(norm, "num_batches_tracked") if tracks else None
-        vectors = (weight, bias, mean, var)
-        self.add_norm(named[0], channels, vectors, from_batch, norm.momentum, norm.eps, batches)
-
-    def add_norm(
-        self,
-        name: str,
-        channels: int,
-        vectors: Sequence[Tensor | None],
-        from_batch: bool,
-        momentum: float | None,
-        eps: float,
-        batches: Tensor | None = None,
-    ) -> None:
-        """Take the arguments of one `F.batch_norm` call."""
-        for vector in vectors:
-            fits = vector is None or (
-                self._usable(vector, self._norm_dtypes)
-                and vector.shape == (channels,)
-                and vector.is_contiguous()
-            )
-            _require(fits, name, "does not match its input's type, device or width")
-        _require(eps > 0, name, "has an eps that is not positive")
-        weight, bias, mean, var = vectors
-        running = None
-        if not from_batch or mean is not None or var is not None:
-            if mean is None or var is None or mean.requires_grad or var.requires_grad:
-                raise Unfusable(f"{name} lacks running statistics or trains them")
-            # Updates are applied together at the end, so no other norm may depend on one.
-            addresses = {b.data_ptr() for b in (mean, var, batches) if b is not None}
-            _require(not addresses & self._tracked, name, "shares statistics with another norm")
-            self._tracked |= addresses
-            if from_batch:
-                position = len(self.weights.specs)
-                self.weights.trackers.append(Tracker(position, mean, var, batches, momentum))
-            else:
-                running = Moments(mean, var)
-        if weight is None:
-            weight = self.x.new_ones(channels, dtype=self._norm_dtypes[1])
-        if bias is None:
-            bias = self.x.new_zeros(channels, dtype=self._norm_dtypes[1])
-        self.weights.specs.append(NormSpec(weight, bias, eps, running))
-
-    def norm_relu_conv(self, children: Sequence[Named], channels: int) -> Tensor:
-        norm, relu, conv = children
-        self.norm(norm, channels)
-        _exactly(nn.ReLU, relu)
-        filters, window = self.conv(conv, channels)
-        keeps_size = window == Window.keeping_size(filters) and all(n % 2 for n in window.size)
-        _require(keeps_size, conv[0], "is strided, dilated or padded unusually")
-        return filters
-
-
-def _read_layer(reader: _Reader, named: Named, width: int) -> Layer:
-    name, module = named
+def _read_layer(reader: Reader, name: str, module: nn.Module | None, width: int) -> Layer:
     kind = BasicLayer if type(module) is BasicLayer else BottleneckLayer
-    layer = _exactly(kind, named)
-    first, channels = len(reader.weights.specs), width
-    for unit in _LAYER_UNITS[kind]:
-        children = [(f"{name}.{key}", layer._modules.get(key)) for key in unit]
-        channels = len(reader.norm_relu_conv(children, channels))
+    layer = reader.exactly(kind, name, module)
+    first, channels, children = len(reader.weights.norms), width, layer._modules
+    try:
+        for norm, relu, conv in _LAYER_UNITS[kind]:
+            reader.norm(norm, children.get(norm), channels)
+            reader.exactly(nn.ReLU, relu, children.get(relu))
+            channels = reader.size_keeping_conv(conv, children.get(conv), channels)[0]
+    except Unfusable as reason:
+        raise Unfusable(f"{name}.{reason.args[0]}") from None
     _require(layer.drop_rate <= 1, name, "has a drop_rate above 1")
-    drop_rate = max(layer.drop_rate, 0.0) if layer.training else 0.0
-    return Layer(first, len(reader.weights.specs) - 1, slice(width, width + channels), drop_rate)
+    drop_rate = max(float(layer.drop_rate), 0.0) if layer.training else 0.0
+    start = reader.weights.weights[first].shape[0]
+    return Layer(first, len(reader.weights.norms) - 1, start, start + channels, drop_rate)
 
 
-def _read_transition(reader: _Reader, transition: nn.Module, width: int) -> Tensor:
+def _read_transition(reader: Reader, transition: nn.Module, width: int) -> Tensor:
     children = list(transition._modules.items())
     _require(len(children) == 4, "the transition", "is not a norm, ReLU, convolution and pooling")
-    filters = reader.norm_relu_conv(children[:3], width)
-    _require(filters.shape[2:] == (1, 1), children[2][0], "is not 1x1")
-    pool = _exactly(nn.AvgPool2d, children[3])
-    steps = (_pair(pool.kernel_size), _pair(pool.stride), _pair(pool.padding))
-    halves = steps == (_pair(POOL), _pair(POOL), (0, 0)) and not pool.ceil_mode
-    _require(halves and pool.divisor_override is None, children[3][0], "is not a 2x2 average")
-    _require(min(reader.x.shape[2:]) >= POOL, "the input", "is too small to pool")
-    return filters
+    norm, relu, conv, pooling = children
+    reader.norm(*norm, width)
+    reader.exactly(nn.ReLU, *relu)
+    _require(reader.size_keeping_conv(*conv, width)[2:] == (1, 1), conv[0], "is not 1x1")
+    pool = reader.exactly(nn.AvgPool2d, *pooling)
+    steps = [both_axes(step) for step in (pool.kernel_size, pool.stride, pool.padding)]
+    halves = steps == [(POOL, POOL), (POOL, POOL), (0, 0)] and not pool.ceil_mode
+    _require(halves and pool.divisor_override is None, pooling[0], "is not a 2x2 average")
+    _require(
+        all(side >= POOL for side in reader.x.shape[1:-1]), "the input", "is too small to pool"
+    )
+    return reader.weights.filters[-1]

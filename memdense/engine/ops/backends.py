@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from .base import Ops
-from .operands import Moments, Norm, NormGrads, Pending, accumulator_dtype, zero_vectors
+from .cpu_ops import CpuOps, has_exact_onednn
 from .torch_ops import TorchOps
+from .trial import require_agreement
 
 Backend = Literal["auto", "torch", "triton"]
 
@@ -19,15 +19,28 @@ class FallbackWarning(UserWarning):
 
 
 def select_ops(backend: Backend, device: torch.device, dtype: torch.dtype) -> Ops:
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        if device.type == "cpu":
+            return CpuOps(matrices=dtype == torch.float32 and has_exact_onednn())
+        return TorchOps()
+    products = _has_tensor_cores(dtype)
     if backend == "triton":
-        return _triton_ops(device)
-    if backend == "auto" and device.type == "cuda":
-        return checked_ops(device, dtype)
-    return TorchOps()
+        return triton_candidates(device, products)[0]
+    return checked_ops(device, dtype, products)
 
 
-def _triton_ops(device: torch.device) -> Ops:
+def _has_tensor_cores(dtype: torch.dtype) -> bool:
+    """Whether a convolution in `dtype` may use them. For float32 that is torch's TF32 switch."""
+    if dtype != torch.float32:
+        return dtype != torch.float64
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.enabled and cudnn.conv.fp32_precision == "tf32")
+
+
+def triton_candidates(device: torch.device, products: bool) -> list[Ops]:
+    """The Triton ops that suit `device`, fastest first."""
     try:
+        from .product_ops import ProductOps
         from .triton_ops import TritonOps
     except ImportError as error:
         reason: str | None = f"Triton cannot be imported ({error})"
@@ -37,60 +50,30 @@ def _triton_ops(device: torch.device) -> Ops:
         raise RuntimeError(
             f"backend='triton' cannot run on {device}: {reason}. backend='torch' runs anywhere."
         )
-    return TritonOps()
+    card = ProductOps.card_of(device)
+    # The interpreter multiplies any type, exactly.
+    if card and (products or not card.tf32):
+        return [ProductOps(card), TritonOps()]
+    return [TritonOps()]
 
 
 @functools.cache
-def checked_ops(device: torch.device, dtype: torch.dtype) -> Ops:
-    """The Triton ops if they build and agree with their twins here, or else the torch ops."""
+def checked_ops(device: torch.device, dtype: torch.dtype, products: bool) -> Ops:
+    """The fastest ops that build, and agree with their torch twins, on this device."""
+    chosen: Ops = TorchOps()
     try:
-        ops = _triton_ops(device)
-        _require_agreement(ops, device, dtype)
+        # Each builds on the next, so they are tried from the simplest up.
+        for ops in reversed(triton_candidates(device, products)):
+            require_agreement(ops, device, dtype)
+            chosen = ops
     except torch.OutOfMemoryError:
         raise  # Says nothing about the kernels, so the next call tries them again.
     except Exception as error:  # A missing compiler or driver can surface as any type.
+        lost, used = ("Triton", "torch ops") if chosen.name == "torch" else ("1x1", "convolutions")
         warnings.warn(
-            f"memdense's Triton kernels cannot be used for {dtype} on {device}, so its slower "
-            f"torch ops run instead. {type(error).__name__}: {error}",
+            f"memdense's {lost} kernels cannot be used for {dtype} on {device}, so slower {used} "
+            f"run instead. {type(error).__name__}: {error}",
             FallbackWarning,
             stacklevel=2,
         )
-        return TorchOps()
-    return ops
-
-
-def _require_agreement(ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
-    tolerance = max(torch.finfo(dtype).eps, 1000 * torch.finfo(accumulator_dtype(dtype)).eps)
-    twins = _exercise(TorchOps(), device, dtype)
-    for name, result in _exercise(ops, device, dtype).items():
-        twin = twins[name].double()
-        error = float((result - twin).norm() / twin.norm())
-        if not error <= tolerance:
-            raise ArithmeticError(f"the kernels' {name} is {error:.1e} away from the torch ops'")
-
-
-def _exercise(ops: Ops, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Run every op on a strided slice that ends part-way through a tile, along both axes."""
-    # A generator of its own leaves the user's random numbers as they were.
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(3, 70, 112, generator=generator, device="cpu", dtype=torch.float32)
-    x, grad, values = (noise + 0.5).to(device, dtype)[..., 16:96]
-    weight, bias = noise[0, :2, :80].to(device, accumulator_dtype(dtype))
-    moments, norm_grads = Moments(*zero_vectors(x)), NormGrads(*zero_vectors(x))
-    norm = Norm(weight, bias, *moments, eps=1e-5, from_batch=True)
-    pending = Pending.over(values)
-
-    ops.measure_moments(x, moments)
-    output = ops.activate(x, norm, dtype)
-    ops.norm_relu_backward(grad, x, norm, norm_grads, pending, accumulate=True)
-    ops.settle_gradient(pending, x, moments.mean, out=values)
-    ops.norm_relu_gradient(grad, x, norm, norm_grads, out=grad)
-    return {
-        "mean": moments.mean,
-        "variance": moments.var,
-        "output": output,
-        "weight gradient": norm_grads.weight,
-        "bias gradient": norm_grads.bias,
-        "accumulated gradient": values,
-        "input gradient": grad,
-    }
+    return chosen

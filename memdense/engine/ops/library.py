@@ -1,5 +1,6 @@
-"""Convolutions and pooling on channels-last tensors, which every back end leaves to torch."""
+"""Convolutions and pooling on channels-last tensors, through torch's own operators."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,28 @@ class Window(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
 
-    @classmethod
-    def keeping_size(cls, filters: Tensor) -> "Window":
-        size = tuple(filters.shape[2:])
-        ones = (1,) * len(size)
-        return cls(size, ones, tuple(side // 2 for side in size), ones)
+    def output_size(self, sides: Sequence[int]) -> list[int]:
+        return [
+            (side + 2 * padding - dilation * (size - 1) - 1) // stride + 1
+            for side, size, stride, padding, dilation in zip(sides, *self, strict=True)
+        ]
+
+
+def _steps(filters: Tensor, window: Window | None) -> Sequence[Sequence[int]]:
+    """Stride, padding and dilation. Without a window, those that keep the input's size."""
+    if window:
+        return window[1:]
+    _, _, lines, columns = filters.shape
+    return (1, 1), (lines // 2, columns // 2), (1, 1)
+
+
+def pooled_size(sides: Sequence[int]) -> list[int]:
+    return [side // POOL for side in sides]
+
+
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    """Whether tensors of one shape order their elements alike. An axis of length 1 has no say."""
+    return all(n == 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
 def pack(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,51 +53,61 @@ def pack(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return packed.view(-1).view(x.shape)
 
 
+def addressable(x: Tensor) -> Tensor:
+    """`x` where it lies if the ops can address it, as they can a buffer's slice, or else a copy."""
+    if x.stride(-1) != 1:
+        return pack(x)
+    return x.reshape(-1, x.shape[-1]).view(x.shape)
+
+
 def _first(x: Tensor) -> Tensor:
-    return x.movedim(-1, 1)
+    return x.permute(0, 3, 1, 2)
 
 
 def _last(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous()
+    return x.permute(0, 2, 3, 1).contiguous()
 
 
 def convolve(x: Tensor, filters: Tensor, window: Window | None = None) -> Tensor:
-    # A 1x1 is a matrix product, but as a convolution it follows the same TF32 switch as the plain
-    # model, and on AMD processors oneDNN is much faster than MKL's `mm`.
-    _, *steps = window or Window.keeping_size(filters)
-    return _last(_aten.convolution(_first(x), filters, None, *steps, False, [0], 1))
+    # A 1x1 is a matrix product, but as a convolution it follows the plain model's TF32 switch.
+    stride, padding, dilation = _steps(filters, window)
+    return _last(
+        torch.convolution(_first(x), filters, None, stride, padding, dilation, False, (0,), 1)
+    )
 
 
 def _convolve_backward(
-    grad: Tensor, x: Tensor, filters: Tensor, window: Window | None, which: int
-) -> Tensor:
-    _, *steps = window or Window.keeping_size(filters)
-    wanted = [index == which for index in range(3)]
-    gradients: tuple[Tensor, ...] = _aten.convolution_backward(
-        _first(grad), _first(x), filters, None, *steps, False, [0], 1, wanted
+    grad: Tensor, x: Tensor, filters: Tensor, window: Window | None, wanted: tuple[bool, bool]
+) -> tuple[Tensor, ...]:
+    steps = _steps(filters, window)
+    results: tuple[Tensor, ...] = _aten.convolution_backward.default(
+        _first(grad), _first(x), filters, None, *steps, False, (0,), 1, (*wanted, False)
     )
-    return gradients[which]
+    return results
 
 
-def input_gradient(
-    grad: Tensor, like: Tensor, filters: Tensor, window: Window | None = None
-) -> Tensor:
-    """The gradient of a convolution's input. Only the shape of that input, `like`, matters."""
-    return _last(_convolve_backward(grad, like, filters, window, 0))
+def gradients(
+    grad: Tensor, x: Tensor, filters: Tensor, filters_wanted: bool, window: Window | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of a convolution's input and filters. The first needs only the shape of `x`."""
+    input_grad, filter_grad, _ = _convolve_backward(
+        grad, x, filters, window, (True, filters_wanted)
+    )
+    return _last(input_grad), filter_grad if filters_wanted else None
 
 
 def filter_gradient(
     grad: Tensor, x: Tensor, filters: Tensor, window: Window | None = None
 ) -> Tensor:
-    return _convolve_backward(grad, x, filters, window, 1)
+    return _convolve_backward(grad, x, filters, window, (False, True))[1]
 
 
 def average_pool(x: Tensor) -> Tensor:
     return _last(F.avg_pool2d(_first(x), POOL))
 
 
-def average_pool_backward(grad: Tensor, like: Tensor) -> Tensor:
-    size = [POOL, POOL]
+def average_pool_backward(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    size, like = [POOL, POOL], grad.new_empty(shape)
     return _last(
         _aten.avg_pool2d_backward(_first(grad), _first(like), size, size, [0, 0], False, True, None)
     )

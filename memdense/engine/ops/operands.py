@@ -30,25 +30,25 @@ def zero_vectors(like: Tensor) -> tuple[Tensor, Tensor]:
     return both[0, :channels], both[1, :channels]
 
 
-class Moments(NamedTuple):
-    """Mean and biased variance of each channel."""
-
-    mean: Tensor
-    var: Tensor
-
-    def channels(self, index: slice) -> "Moments":
-        return Moments(self.mean[index], self.var[index])
-
-
 class Norm(NamedTuple):
-    """A BatchNorm, with the moments it divides by in this call."""
+    """A BatchNorm in one call, which computes `scale * x + shift`.
+
+    If it normalises by the batch, the vectors from `mean` on are empty until it has been fitted.
+    """
 
     weight: Tensor
     bias: Tensor
-    mean: Tensor
-    var: Tensor
     eps: float
     from_batch: bool
+    mean: Tensor
+    var: Tensor  # The biased one.
+    inverse_std: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[0]
 
 
 class NormGrads(NamedTuple):
@@ -58,11 +58,20 @@ class NormGrads(NamedTuple):
     bias: Tensor
 
 
+class Unit(NamedTuple):
+    """A norm, a ReLU and a convolution, in a backward pass."""
+
+    norm: Norm
+    norm_grads: NormGrads
+    filters: Tensor
+    filters_wanted: bool
+
+
 class Pending(NamedTuple):
     """The gradient of some `x`, before BatchNorm's batch correction has been applied.
 
-    The true gradient is `values / dither - (offset + slope * (x - mean)) / rows`. That is linear
-    in all three fields, so every norm that reads `x` adds to the same ones.
+    The true gradient is `values / dither - (offset + slope * x) / rows`. That is linear in all
+    three fields, so every norm that reads `x` adds to the same ones.
     """
 
     values: Tensor

@@ -18,12 +18,15 @@ class Slab(NamedTuple):
     target: tuple[slice, slice]
 
 
+_WHOLE = [Slab((slice(None), slice(None)), (slice(None), slice(None)))]
+
+
 def tile_elements(x: Tensor) -> int:
     """The size of the pieces that an elementwise op with temporaries works in."""
     return _CPU_ELEMENTS if x.is_cpu else _ACCELERATOR_BYTES // x.element_size()
 
 
-def _slab_elements(x: Tensor) -> int:
+def slab_elements(x: Tensor) -> int:
     if x.is_cpu:
         return tile_elements(x)
     # Two quarters of the buffer fit in the room that a layer's 3x3 needs anyway.
@@ -37,12 +40,13 @@ def even_cuts(total: int, most: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise([*range(0, total, step), total])]
 
 
-def cut_slabs(x: Tensor, filters: Tensor, pool: int) -> list[Slab]:
-    """Pieces of `x` that can be pooled by `pool` and convolved with `filters` one at a time."""
-    images, lines = x.shape[:2]
-    line_elements = prod(x.shape[2:-1]) * max(filters.shape[:2])
-    lines_that_fit = _slab_elements(x) // line_elements
+def cut_slabs(x: Tensor, filters: Tensor, pool: int, elements: int) -> list[Slab]:
+    """Pieces of about `elements` that can be pooled by `pool` and convolved one at a time."""
+    images, lines, *rest, channels = x.shape
+    lines_that_fit = elements // (prod(rest) * max(channels, filters.shape[0]))
     everything = slice(None)
+    if lines_that_fit >= images * lines:
+        return _WHOLE
     # A filter that spans lines would need its neighbours' edges.
     if lines_that_fit >= lines or filters.shape[2] > 1:
         groups = even_cuts(images, lines_that_fit // lines)

@@ -1,67 +1,123 @@
-"""The ops in plain torch: the CPU path, the fallback, and the twin of each Triton kernel.
+"""The ops in plain torch: the fallback, the twin of each Triton kernel, and the CPU's base.
 
 Per-channel vectors are float32 or wider, so type promotion computes 16-bit data in float32, and
 `out=` rounds it once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from . import library
 from .base import Ops
-from .operands import Moments, Norm, NormGrads, Pending, as_rows, zero_vectors
+from .operands import Norm, NormGrads, Pending, as_rows
 from .slabs import even_cuts, tile_elements
 
+through_relu = torch.ops.aten.threshold_backward.grad_input
+# On a CPU these do two steps in one pass. Elsewhere they may not broadcast.
+_squared_distance = torch.ops.aten.mse_loss.out
+_twice_times_distance = torch.ops.aten.mse_loss_backward.grad_input
 
-def _row_tiles(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """The same few rows of each tensor in turn, which bounds every temporary."""
-    matrices = [as_rows(tensor) for tensor in tensors]
+
+def row_tiles(x: Tensor, *others: Tensor) -> Sequence[Sequence[Tensor]]:
+    """The same few rows of each tensor in turn, which bounds every temporary.
+
+    Tensors that fit in one tile come back as they are, and not as matrices.
+    """
+    if x.numel() <= (elements := tile_elements(x)):
+        return ((x, *others),)
+    matrices = [as_rows(tensor) for tensor in (x, *others)]
     rows, channels = matrices[0].shape
-    for cut in even_cuts(rows, tile_elements(matrices[0]) // channels):
-        yield [matrix[cut] for matrix in matrices]
+    return [[matrix[cut] for matrix in matrices] for cut in even_cuts(rows, elements // channels)]
 
 
-def _affine(norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
-    """`inverse_std`, and the `scale` and `shift` with which `norm(x) = scale * x + shift`."""
-    inverse_std = (norm.var + norm.eps).rsqrt_()
-    scale = norm.weight * inverse_std
-    return inverse_std, scale, torch.addcmul(norm.bias, norm.mean, scale, value=-1)
+def _row_axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(x.dim() - 1))
 
 
-def _scale_and_shift_in_place(x: Tensor, scale: Tensor, shift: Tensor) -> None:
-    mean, var = torch.zeros_like(scale), torch.ones_like(scale)
-    out = (x, scale.new_empty(0), scale.new_empty(0))
-    torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, 0.0, out=out)
+def _rows(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
+def _measure(x: Tensor, mean: Tensor, var: Tensor) -> None:
+    """Two passes over each tile, since E[x^2] - E[x]^2 fails on a large mean."""
+    tiles = row_tiles(x)
+    if len(tiles) == 1:
+        _measure_tile(x, mean, var)
+        return
+    means, variances = mean.new_empty(2, len(tiles), mean.shape[0])
+    for (tile,), tile_mean, tile_var in zip(tiles, means, variances, strict=True):
+        _measure_tile(tile, tile_mean, tile_var)
+    # Chan's formula. Only the last tile may be shorter than the first.
+    shares = mean.new_full((len(tiles), 1), _rows(tiles[0][0]) / _rows(x))
+    shares[-1].fill_(_rows(tiles[-1][0]) / _rows(x))
+    distances = means - means[0]
+    miss = (distances * shares).sum(0)
+    torch.add(means[0], miss, out=mean)
+    torch.sum(variances.add_(distances.sub_(miss).square_()).mul_(shares), 0, out=var)
+
+
+def _measure_tile(tile: Tensor, mean: Tensor, var: Tensor) -> None:
+    axes = _row_axes(tile)
+    # Distances from the first row keep the digits that a sum of large values would lose.
+    pivot = tile[(0,) * len(axes)]
+    distances = tile - pivot if tile.dtype == mean.dtype else tile.to(mean.dtype).sub_(pivot)
+    torch.mean(distances, axes, out=mean)
+    if tile.is_cpu:
+        _squared_distance(distances, mean, 0, out=distances)
+    else:
+        distances.sub_(mean).square_()
+    torch.mean(distances, axes, out=var)
+    mean += pivot
+
+
+def add_sums(
+    weight_sum: Tensor, bias_sum: Tensor, norm: Norm, norm_grads: NormGrads, pending: Pending | None
+) -> None:
+    """Add some rows' parameter gradients to `norm_grads`, and their correction to `pending`."""
+    norm_grads.weight.add_(weight_sum)
+    norm_grads.bias.add_(bias_sum)
+    if pending and norm.from_batch:
+        pending.slope.addcmul_(norm.scale, weight_sum.mul_(norm.inverse_std))
+        pending.offset.addcmul_(norm.scale, bias_sum.addcmul_(weight_sum, norm.mean, value=-1))
+
+
+def _sums(passed: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The gradients of the weight and the bias. `passed` is overwritten."""
+    axes = _row_axes(x)
+    bias_sum = passed.sum(axes)
+    if x.is_cpu and x.dtype == passed.dtype:
+        centred = (
+            _twice_times_distance(passed, x, norm.mean, 0, grad_input=passed).sum(axes).mul_(0.5)
+        )
+    else:
+        centred = passed.mul_(x - norm.mean).sum(axes)
+    return centred.mul_(norm.inverse_std), bias_sum
 
 
 class TorchOps(Ops):
     name = "torch"
 
-    def measure_moments(self, x: Tensor, out: Moments) -> None:
-        # Sums are taken around the mean of a sample, since E[x^2] - E[x]^2 fails on a large mean.
-        matrix = as_rows(x)
-        rows = len(matrix)
-        guess = matrix[:: 1 + matrix.numel() // tile_elements(x)].mean(0, dtype=out.mean.dtype)
-        total, squares = zero_vectors(x)
-        for (tile,) in _row_tiles(x):
-            distance = tile - guess
-            total += distance.sum(0)
-            squares += distance.mul_(distance).sum(0)
-        miss = total.div_(rows)
-        torch.add(guess, miss, out=out.mean)
-        torch.addcmul(squares.div_(rows), miss, miss, value=-1, out=out.var).clamp_min_(0)
+    def fit_norm(
+        self, norm: Norm, x: Tensor, known: Norm | None = None, copy: Tensor | None = None
+    ) -> None:
+        if copy is not None:
+            copy.copy_(x)
+        if known:
+            mean, var = norm.mean.new_empty(x.shape[-1]), norm.mean.new_empty(x.shape[-1])
+            _measure(x, mean, var)
+            torch.cat((known.mean, mean), out=norm.mean)
+            torch.cat((known.var, var), out=norm.var)
+        else:
+            _measure(x, norm.mean, norm.var)
+        torch.add(norm.var, norm.eps, out=norm.inverse_std).rsqrt_()
+        torch.mul(norm.weight, norm.inverse_std, out=norm.scale)
+        torch.addcmul(norm.bias, norm.mean, norm.scale, value=-1, out=norm.shift)
 
     def norm_relu(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        # A CPU promotes by making float32 copies. Its BatchNorm kernel widens as it reads.
-        native = x.is_cpu and x.element_size() == 2
-        _, scale, shift = _affine(norm)
-        for tile, out_tile in _row_tiles(x, out):
-            if native:
-                _scale_and_shift_in_place(out_tile.copy_(tile), scale, shift)
-            else:
-                torch.addcmul(shift, tile, scale, out=out_tile)
-            out_tile.relu_()
+        for tile, out_tile in row_tiles(x, out):
+            torch.addcmul(norm.shift, tile, norm.scale, out=out_tile).relu_()
 
     def norm_relu_backward(
         self,
@@ -72,30 +128,29 @@ class TorchOps(Ops):
         pending: Pending,
         *,
         accumulate: bool,
+        pooled: bool = False,
+        active: Tensor | None = None,
     ) -> None:
-        inverse_std, scale, shift = _affine(norm)
-        stored_scale = scale * pending.dither
-        bias_sum, weight_sum = zero_vectors(x)
-        for tile, grad_tile, values in _row_tiles(x, grad, pending.values):
-            passed = torch.addcmul(shift, tile, scale)
-            torch.ops.aten.threshold_backward.grad_input(grad_tile, passed, 0, grad_input=passed)
+        if pooled:
+            grad, active = library.average_pool_backward(grad, x.shape), None
+        if active is not None and active.dtype != norm.scale.dtype:
+            active = None
+        stored_scale = norm.scale if pending.dither == 1 else norm.scale * pending.dither
+        tiles = row_tiles(x, grad, pending.values, x if active is None else active)
+        for tile, grad_tile, values, passed in tiles:
+            if active is None:
+                passed = torch.addcmul(norm.shift, tile, norm.scale)
+            through_relu(grad_tile, passed, 0, grad_input=passed)
             if accumulate:
                 values.addcmul_(passed, stored_scale)
             else:
                 torch.mul(passed, stored_scale, out=values)
-            bias_sum += passed.sum(0)
-            weight_sum += passed.mul_(tile - norm.mean).sum(0)
-        weight_sum *= inverse_std
-        norm_grads.bias.add_(bias_sum)
-        norm_grads.weight.add_(weight_sum)
-        if norm.from_batch:
-            pending.offset.addcmul_(scale, bias_sum)
-            pending.slope.addcmul_(scale * inverse_std, weight_sum)
+            add_sums(*_sums(passed, tile, norm), norm, norm_grads, pending)
 
-    def settle_gradient(self, pending: Pending, x: Tensor, mean: Tensor, out: Tensor) -> None:
-        rows = len(as_rows(x))
-        offset, slope = pending.offset / -rows, pending.slope / -rows
-        for tile, values, out_tile in _row_tiles(x, pending.values, out):
-            correction = tile - mean
-            torch.addcmul(offset, correction, slope, out=correction)
-            torch.add(correction, values, alpha=1 / pending.dither, out=out_tile)
+    def settle_gradient(self, pending: Pending, x: Tensor, out: Tensor) -> None:
+        for tile, values, out_tile in row_tiles(x, pending.values, out):
+            owed = torch.addcmul(pending.offset, tile, pending.slope)
+            if pending.dither == 1:
+                torch.add(values, owed, alpha=-1 / _rows(x), out=out_tile)
+            else:
+                out_tile.copy_(owed.mul_(-1 / _rows(x)).add_(values, alpha=1 / pending.dither))

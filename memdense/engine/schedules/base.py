@@ -1,4 +1,4 @@
-"""What a schedule is: a function of tensors alone, which never touches a module.
+"""What a schedule is: plain data, and functions of tensors alone that never touch a module.
 
 As in the ops, activations have their channels last.
 """
@@ -6,82 +6,107 @@ As in the ops, activations have their channels last.
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.base import Ops
-from ..ops.operands import Moments, Norm, NormGrads, zero_vectors
+from ..ops.operands import Norm, NormGrads
 
 
-class NormSpec(NamedTuple):
-    """A BatchNorm before its input is known. Without `running` it uses the batch's moments."""
+class Outline(NamedTuple):
+    """An activation that may not exist yet."""
 
-    weight: Tensor
-    bias: Tensor
-    eps: float
-    running: Moments | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
-    def using(self, moments: Moments) -> Norm:
-        return Norm(self.weight, self.bias, *moments, self.eps, from_batch=self.running is None)
+    def like(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "Outline":
+        return Outline(tuple(shape), dtype or self.dtype, self.device)
 
-    def of(self, x: Tensor, ops: Ops) -> Norm:
-        """This norm as it applies to `x`."""
-        if self.running:
-            return self.using(self.running)
-        moments = Moments(*zero_vectors(x))
-        ops.measure_moments(x, moments)
-        return self.using(moments)
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
-class Forward(NamedTuple):
-    """The result of a forward pass, and all that its backward pass will be given."""
+def outline_of(x: Tensor) -> Outline:
+    return Outline(tuple(x.shape), x.dtype, x.device)
 
-    outputs: tuple[Tensor, ...]  # The first is the one that users see.
-    kept: tuple[Tensor, ...]
-    norms: list[Norm]
-    rows: int  # How many values each batch statistic was taken over.
+
+class Operands(NamedTuple):
+    """What forward and backward are both given. The filters are in the type to compute in."""
+
+    filters: Sequence[Tensor]
+    norms: Sequence[Norm]
+    masks: Sequence[Tensor]
 
 
 class Gradients(NamedTuple):
-    """Zeroed accumulators for a backward pass. A frozen filter has none."""
+    """What a backward pass is asked for. It fills `filters`, and adds to the zeroed `norms`."""
 
     filters: list[Tensor | None]
+    filters_wanted: Sequence[bool]
     norms: list[NormGrads]
-    norms_wanted: list[bool]
+    norms_wanted: Sequence[bool]
     input_wanted: bool
 
-    def wanted_up_to(self, index: int) -> bool:
-        """Whether the input, or a norm or filter at or before `index`, is being trained."""
-        return (
-            self.input_wanted
-            or any(self.norms_wanted[: index + 1])
-            or any(grad is not None for grad in self.filters[: index + 1])
-        )
+    def first_wanted(self) -> int:
+        """The index of the first norm or filters that backward has to reach."""
+        if self.input_wanted:
+            return 0
+        pairs = zip(self.norms_wanted, self.filters_wanted, strict=True)
+        return [any(pair) for pair in pairs].index(True)
 
 
 class Schedule(Protocol):
-    def forward(
-        self, ops: Ops, x: Tensor, filters: Sequence[Tensor], specs: Sequence[NormSpec]
-    ) -> Forward: ...
+    @property
+    def outputs(self) -> int:
+        """How many of the results are differentiable. The first is the one that users see."""
+
+    def results(self, x: Outline, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Outline]:
+        """What `forward` returns when it computes in `dtype`."""
+
+    def rows(self, x: Outline) -> int:
+        """How many values each batch statistic is taken over."""
+
+    def draw_masks(self, x: Outline) -> list[Tensor]:
+        """Dropout's masks for one call."""
+
+    def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
+        """New, contiguous results. It also fits the norms that use the batch."""
+
+    def kept(self, x: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """What `backward` needs."""
 
     def backward(
         self,
         ops: Ops,
         grads: Sequence[Tensor | None],
         kept: Sequence[Tensor],
-        filters: Sequence[Tensor],
-        norms: Sequence[Norm],
+        operands: Operands,
         out: Gradients,
     ) -> Tensor | None:
-        """Add to `out` and return the input's gradient. `grads` and `kept` are not written to."""
+        """Fill `out` and return the input's gradient. `grads` and `kept` are not written to."""
 
     def source(self, kept: Sequence[Tensor]) -> Tensor:
         """The input of the forward pass, found again in what it kept."""
 
-    def differentiable(
-        self, x: Tensor, kept: Sequence[Tensor], filters: Sequence[Tensor], norms: Sequence[Norm]
-    ) -> tuple[Tensor, ...]:
+    def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
         """The same outputs from ordinary operators, for derivatives that `backward` cannot give."""
+
+
+class KeepsInput:
+    """The part of a schedule that has one result and no dropout, and recomputes from its input."""
+
+    outputs = 1
+
+    def draw_masks(self, x: Outline) -> list[Tensor]:
+        return []
+
+    def kept(self, x: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [x]
+
+    def source(self, kept: Sequence[Tensor]) -> Tensor:
+        return kept[0]
 
 
 def differentiable_norm_relu(x: Tensor, norm: Norm) -> Tensor:

@@ -1,11 +1,12 @@
 """A stage: a dense block and the transition after it, over one shared buffer.
 
-Either half may be missing. Backward keeps the buffer, the statistics and any dropout masks, and
-recomputes each layer's bottleneck from them.
+Either half may be missing. Backward has the buffer, the statistics and any dropout masks, and
+recomputes from them each bottleneck that was not kept.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from ..ops import library
 from ..ops.base import Ops
-from ..ops.operands import Moments, Norm, Pending, as_rows, zero_vectors
-from .base import Forward, Gradients, NormSpec, Schedule, differentiable_norm_relu
+from ..ops.operands import Norm, Pending, Unit
+from .base import Gradients, Operands, Outline, differentiable_norm_relu
 
 
 class Layer(NamedTuple):
@@ -22,7 +23,8 @@ class Layer(NamedTuple):
 
     first: int
     last: int
-    writes: slice  # Its channels of the buffer. It reads all those before them.
+    start: int  # It reads the buffer's channels up to here, and writes from here to `stop`.
+    stop: int
     drop_rate: float
 
     @property
@@ -33,124 +35,174 @@ class Layer(NamedTuple):
         return y.mul_(keep).mul_(1 / (1 - self.drop_rate) if self.drop_rate < 1 else 0)
 
 
-class _SharedMoments:
-    """The batch moments of a buffer. Each channel is measured once, when a norm first needs it."""
+class _Buffer:
+    """A block's channels so far. Each is measured once, for all the norms that read it."""
 
-    def __init__(self, ops: Ops, buffer: Tensor) -> None:
-        self.moments = Moments(*zero_vectors(buffer))
-        self._ops, self._buffer, self._measured = ops, buffer, 0
+    def __init__(self, ops: Ops, like: Tensor, width: int) -> None:
+        self.tensor = like.new_empty(*like.shape[:-1], width)
+        self._ops, self._filled = ops, 0
+        self._fitted: Norm | None = None
 
-    def norm(self, spec: NormSpec) -> Norm:
-        if spec.running:
-            return spec.using(spec.running)
-        new = slice(self._measured, len(spec.weight))
-        self._ops.measure_moments(self._buffer[..., new], self.moments.channels(new))
-        self._measured = new.stop
-        return spec.using(self.moments.channels(slice(new.stop)))
+    def append(self, new: Tensor, reader: Norm | None) -> Tensor:
+        """Add `new`, fit the norm that reads it next, and return all that is there now."""
+        start, stop = self._filled, self._filled + new.shape[-1]
+        target, known = self.tensor[..., start:stop], self._fitted
+        measured = known.width if known else 0
+        fit = reader if reader and reader.from_batch else None
+        if fit and measured == start and new.is_contiguous():
+            self._ops.fit_norm(fit, new, known, copy=target)
+        else:
+            target.copy_(new)
+            if fit:
+                self._ops.fit_norm(fit, self.tensor[..., measured:stop], known)
+        self._filled, self._fitted = stop, fit or known
+        return self.tensor[..., :stop]
 
 
 @dataclass(frozen=True)
-class Stage(Schedule):
-    """Outputs are the transition's result, if there is one, and then the buffer.
+class Stage:
+    """Results are the transition's output if there is one, the buffer, and the kept bottlenecks.
 
-    The buffer is an output so that second derivatives can flow back through it.
+    The buffer is differentiable so that second derivatives can flow back through it.
     """
 
     input_width: int
     layers: tuple[Layer, ...]
     transition: bool
+    keep_from: int  # This layer and those after it keep their bottleneck's output.
 
-    def forward(
-        self, ops: Ops, x: Tensor, filters: Sequence[Tensor], specs: Sequence[NormSpec]
-    ) -> Forward:
-        width = self.layers[-1].writes.stop if self.layers else self.input_width
-        buffer = x.new_empty(*x.shape[:-1], width)
-        buffer[..., : self.input_width] = x
-        shared = _SharedMoments(ops, buffer)
-        norms: list[Norm] = []
-        masks: list[Tensor] = []
-        for layer in self.layers:
-            norms.append(shared.norm(specs[layer.first]))
-            earlier = buffer[..., : layer.writes.start]
-            y = ops.norm_relu_conv(earlier, norms[-1], filters[layer.first])
+    @property
+    def outputs(self) -> int:
+        return 2 if self.transition else 1
+
+    @property
+    def width(self) -> int:
+        return self.layers[-1].stop if self.layers else self.input_width
+
+    def results(self, x: Outline, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Outline]:
+        images, *size, _ = x.shape
+        results = [x.like([images, *size, self.width])]
+        if self.transition:
+            shape = [images, *library.pooled_size(size), filters[-1].shape[0]]
+            results.insert(0, x.like(shape, dtype))
+        kept = [layer for layer in self.layers[self.keep_from :] if layer.bottleneck]
+        return results + [x.like([images, *size, filters[k.first].shape[0]], dtype) for k in kept]
+
+    def rows(self, x: Outline) -> int:
+        return prod(x.shape[:-1])
+
+    def draw_masks(self, x: Outline) -> list[Tensor]:
+        return [
+            x.like([*x.shape[:-1], layer.stop - layer.start], torch.bool)
+            .empty()
+            .bernoulli_(1 - layer.drop_rate)
+            for layer in self.layers
+            if layer.drop_rate
+        ]
+
+    def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
+        filters, norms, masks = operands.filters, operands.norms, iter(operands.masks)
+        buffer = _Buffer(ops, x, self.width)
+        readers = [*norms, None]
+        earlier = buffer.append(x, readers[0])
+        bottlenecks: list[Tensor] = []
+        for number, layer in enumerate(self.layers):
+            first, last = layer.first, layer.last
             if layer.bottleneck:
-                norms.append(specs[layer.last].of(y, ops))
-                ops.norm_relu(y, norms[-1], out=y)
-                y = library.convolve(y, filters[layer.last])
+                fit, keep = norms[last].from_batch, number >= self.keep_from
+                y, z = ops.bottleneck(
+                    earlier, norms[first], filters[first], norms[last], fit=fit, keep=keep
+                )
+                if z is not None:
+                    bottlenecks.append(z)
+                y = library.convolve(y, filters[last])
+            else:
+                y = ops.norm_relu_conv(earlier, norms[first], filters[first])
             if layer.drop_rate:
-                masks.append(torch.empty_like(y, dtype=torch.bool).bernoulli_(1 - layer.drop_rate))
-                layer.drop(y, masks[-1])
-            buffer[..., layer.writes] = y
+                layer.drop(y, next(masks))
+            earlier = buffer.append(y, readers[last + 1])
             del y
 
-        outputs: tuple[Tensor, ...] = (buffer,)
+        results = [buffer.tensor, *bottlenecks]
         if self.transition:
-            norms.append(shared.norm(specs[-1]))
-            outputs = (ops.norm_relu_conv(buffer, norms[-1], filters[-1], pooled=True), buffer)
-        return Forward(outputs, (buffer, shared.moments.mean, *masks), norms, len(as_rows(buffer)))
+            results.insert(0, ops.norm_relu_conv(earlier, norms[-1], filters[-1], pooled=True))
+        return results
+
+    def kept(self, x: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return results[self.outputs - 1 :]
 
     def backward(
         self,
         ops: Ops,
         grads: Sequence[Tensor | None],
         kept: Sequence[Tensor],
-        filters: Sequence[Tensor],
-        norms: Sequence[Norm],
+        operands: Operands,
         out: Gradients,
     ) -> Tensor | None:
-        buffer, mean, *masks = kept
-        buffer = library.pack(buffer)  # A saved-tensor hook may have changed its layout.
-        pending = Pending.over(torch.empty_like(buffer))
-        if (buffer_grad := grads[-1]) is None:
-            pending.values.zero_()
-        else:
+        # A saved-tensor hook may have changed the layouts.
+        buffer, *bottlenecks = (t if t.is_contiguous() else library.pack(t) for t in kept)
+        masks = list(operands.masks)
+        fields = (operands.norms, out.norms, operands.filters, out.filters_wanted)
+        units = [Unit(*unit) for unit in zip(*fields, strict=True)]
+
+        pending = Pending.over(buffer.new_empty(buffer.shape))
+        if (buffer_grad := grads[-1]) is not None:
             torch.mul(buffer_grad, pending.dither, out=pending.values)
+        if self.transition and grads[0] is not None:
+            out.filters[-1] = ops.norm_relu_conv_backward(
+                library.pack(grads[0]),
+                buffer,
+                units[-1],
+                pending,
+                accumulate=buffer_grad is not None,
+                pooled=True,
+            )
+
+        corrected = any(norm.from_batch for norm in operands.norms)
 
         def settled(channels: slice) -> Tensor:
             x = buffer[..., channels]
             grad = x.new_empty(x.shape)
-            ops.settle_gradient(pending.channels(channels), x, mean[channels], grad)
+            ops.finish_gradient(pending.channels(channels), x, grad, owed=corrected)
             return grad
 
-        def reader_backward(grad: Tensor, index: int, *, pooled: bool = False) -> None:
-            """Go back through the norm and convolution at `index`, which read the buffer."""
-            channels = slice(len(norms[index].weight))
-            ops.norm_relu_conv_backward(
-                grad,
-                buffer[..., channels],
-                norms[index],
-                filters[index],
-                norm_grads=out.norms[index],
-                filter_grad=out.filters[index],
-                pending=pending.channels(channels),
-                pooled=pooled,
-            )
-
-        if self.transition and grads[0] is not None:
-            reader_backward(library.pack(grads[0]), -1, pooled=True)
-        for layer in reversed(self.layers):
-            if not out.wanted_up_to(layer.last):
+        first_wanted = out.first_wanted()
+        for number, layer in reversed(list(enumerate(self.layers))):
+            if layer.last < first_wanted:
                 break
-            grad = settled(layer.writes).to(filters[layer.last].dtype)
+            first, last = units[layer.first], units[layer.last]
+            earlier, owed = buffer[..., : layer.start], pending.channels(slice(layer.start))
+            grad = settled(slice(layer.start, layer.stop))
+            if grad.dtype != last.filters.dtype:
+                grad = grad.to(last.filters.dtype)
             if layer.drop_rate:
                 layer.drop(grad, masks.pop())
-            if layer.bottleneck:
-                grad = _bottleneck_gradient(ops, grad, layer, buffer, filters, norms, out)
-            reader_backward(grad, layer.first)
+            if not layer.bottleneck:
+                out.filters[layer.first] = ops.norm_relu_conv_backward(grad, earlier, first, owed)
+                continue
+
+            if number >= self.keep_from:
+                grad, out.filters[layer.last] = _through_kept(ops, grad, bottlenecks[-1], last)
+            else:
+                grad, out.filters[layer.last] = _through_recomputed(
+                    ops, grad, earlier, first, last, bottlenecks
+                )
+            out.filters[layer.first] = ops.bottleneck_backward(
+                grad, bottlenecks.pop(), last, earlier, first, owed
+            )
             del grad
         return settled(slice(self.input_width)) if out.input_wanted else None
 
     def source(self, kept: Sequence[Tensor]) -> Tensor:
         return kept[0][..., : self.input_width]
 
-    def differentiable(
-        self, x: Tensor, kept: Sequence[Tensor], filters: Sequence[Tensor], norms: Sequence[Norm]
-    ) -> tuple[Tensor, ...]:
+    def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
+        filters, norms, masks = operands.filters, operands.norms, iter(operands.masks)
+
         def norm_relu_conv(y: Tensor, index: int) -> Tensor:
             active = differentiable_norm_relu(y, norms[index])
             return library.convolve(active.to(filters[index].dtype), filters[index])
 
-        masks = iter(kept[2:])
         for layer in self.layers:
             y = norm_relu_conv(x, layer.first)
             if layer.bottleneck:
@@ -159,23 +211,22 @@ class Stage(Schedule):
         return (library.average_pool(norm_relu_conv(x, -1)), x) if self.transition else (x,)
 
 
-def _bottleneck_gradient(
-    ops: Ops,
-    grad: Tensor,
-    layer: Layer,
-    buffer: Tensor,
-    filters: Sequence[Tensor],
-    norms: Sequence[Norm],
-    out: Gradients,
-) -> Tensor:
-    """Recompute a layer's 1x1 output `z`, and take `grad` back through the 3x3 and norm to it."""
-    z = ops.norm_relu_conv(
-        buffer[..., : layer.writes.start], norms[layer.first], filters[layer.first]
+def _through_kept(ops: Ops, grad: Tensor, z: Tensor, last: Unit) -> tuple[Tensor, Tensor | None]:
+    """The gradients of a layer's 3x3, given its bottleneck `z`."""
+    active = ops.activate(z, last.norm, z.dtype) if last.filters_wanted else z
+    return ops.conv_gradients(grad, active, last.filters, last.filters_wanted)
+
+
+def _through_recomputed(
+    ops: Ops, grad: Tensor, x: Tensor, first: Unit, last: Unit, bottlenecks: list[Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """The same from the layer's input `x`. The bottleneck is left on `bottlenecks`."""
+    active, z = ops.bottleneck(x, first.norm, first.filters, last.norm, fit=False, keep=True)
+    assert z is not None
+    bottlenecks.append(z)
+    # This is the peak of a step, so the 3x3's input is gone before its gradient is made.
+    filter_grad = (
+        library.filter_gradient(grad, active, last.filters) if last.filters_wanted else None
     )
-    norm, last_filters = norms[layer.last], filters[layer.last]
-    # This is the peak of a training step. The 3x3's input is gone before its gradient is made.
-    if (filter_grad := out.filters[layer.last]) is not None:
-        filter_grad += library.filter_gradient(grad, ops.activate(z, norm, z.dtype), last_filters)
-    grad = library.input_gradient(grad, z, last_filters)
-    ops.norm_relu_gradient(grad, z, norm, out.norms[layer.last], out=grad)
-    return grad
+    del active
+    return ops.conv_gradients(grad, z, last.filters, filters_wanted=False)[0], filter_grad

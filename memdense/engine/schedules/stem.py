@@ -3,60 +3,59 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..ops import library
 from ..ops.base import Ops
 from ..ops.library import Window
-from ..ops.operands import Norm, as_rows
-from .base import Forward, Gradients, NormSpec, Schedule, differentiable_norm_relu
+from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm_relu
 
 
 @dataclass(frozen=True)
-class Stem(Schedule):
+class Stem(KeepsInput):
     conv: Window
     pool: Window
+
+    def results(self, x: Outline, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Outline]:
+        size = self.pool.output_size(self.conv.output_size(x.shape[1:-1]))
+        return [x.like([x.shape[0], *size, filters[0].shape[0]], dtype)]
+
+    def rows(self, x: Outline) -> int:
+        lines, columns = self.conv.output_size(x.shape[1:-1])
+        return x.shape[0] * lines * columns
 
     def _convolve(self, x: Tensor, filters: Tensor) -> Tensor:
         return library.convolve(library.pack(x, filters.dtype), filters, self.conv)
 
-    def forward(
-        self, ops: Ops, x: Tensor, filters: Sequence[Tensor], specs: Sequence[NormSpec]
-    ) -> Forward:
-        y = self._convolve(x, filters[0])
-        norm = specs[0].of(y, ops)
-        ops.norm_relu(y, norm, out=y)
-        pooled, _ = library.max_pool(y, self.pool)
-        return Forward((pooled,), (x,), [norm], len(as_rows(y)))
+    def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
+        (filters,), (norm,), _ = operands
+        y = self._convolve(x, filters)
+        if norm.from_batch:
+            ops.fit_norm(norm, y)
+        return [ops.norm_relu_max_pool(y, norm, self.pool)]
 
     def backward(
         self,
         ops: Ops,
         grads: Sequence[Tensor | None],
         kept: Sequence[Tensor],
-        filters: Sequence[Tensor],
-        norms: Sequence[Norm],
+        operands: Operands,
         out: Gradients,
     ) -> Tensor | None:
         assert grads[0] is not None
-        # Ordered so that no more than two tensors of the size of `y` exist at a time.
-        y = self._convolve(kept[0], filters[0])
-        positions = library.max_pool(ops.activate(y, norms[0], y.dtype), self.pool)[1]
-        grad = library.max_pool_backward(library.pack(grads[0]), y, positions, self.pool)
-        del positions
-        ops.norm_relu_gradient(grad, y, norms[0], out.norms[0], out=grad)
-        del y
+        (filters,), (norm,), _ = operands
+        x = library.pack(kept[0], filters.dtype)
+        grad = ops.norm_relu_max_pool_gradient(
+            library.pack(grads[0]), self._convolve(x, filters), norm, out.norms[0], self.pool
+        )
+        if out.filters_wanted[0]:
+            out.filters[0] = library.filter_gradient(grad, x, filters, self.conv)
+        return (
+            library.gradients(grad, x, filters, False, self.conv)[0] if out.input_wanted else None
+        )
 
-        x = library.pack(kept[0], filters[0].dtype)
-        if (filter_grad := out.filters[0]) is not None:
-            filter_grad += library.filter_gradient(grad, x, filters[0], self.conv)
-        return library.input_gradient(grad, x, filters[0], self.conv) if out.input_wanted else None
-
-    def source(self, kept: Sequence[Tensor]) -> Tensor:
-        return kept[0]
-
-    def differentiable(
-        self, x: Tensor, kept: Sequence[Tensor], filters: Sequence[Tensor], norms: Sequence[Norm]
-    ) -> tuple[Tensor, ...]:
-        active = differentiable_norm_relu(self._convolve(x, filters[0]), norms[0])
+    def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
+        (filters,), (norm,), _ = operands
+        active = differentiable_norm_relu(self._convolve(x, filters), norm)
         return (library.max_pool(active, self.pool)[0],)

@@ -1,0 +1,130 @@
+"""The tables of docs/performance.md, from the data file."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .contenders import CHECKPOINTED, CONTENDERS, KEEPING, MEMORY_EFFICIENT
+from .results import DEVICES, Row, best, per_further_image, rows_of, time_ratio
+from .workloads import HEADLINE, workloads_for
+
+_HEADINGS = {
+    MEMORY_EFFICIENT: "`memory_efficient`",
+    CHECKPOINTED: "Checkpointed",
+    KEEPING: '`recompute="never"`',
+}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{1 if value < 100 else 0}f}"
+    return "not run" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _markdown(title: str, columns: Iterable[str], lines: Iterable[Sequence[object]]) -> str:
+    headings = [title, *(_HEADINGS.get(column, column) for column in columns)]
+    rule = ["---", *["---:"] * (len(headings) - 1)]
+    return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in (headings, rule, *lines))
+
+
+def _ratio(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}"
+
+
+def _suite(run: dict[str, Any], suite: str, title: str) -> str:
+    rows = rows_of(run, suite)
+    names = [name for name in CONTENDERS if any(row.contender == name for row in rows)]
+    workloads = [each for each in workloads_for(run["device"]) if each.suite == suite]
+    if not workloads[0].races:
+        lines: list[list[object]] = [
+            [each.label, *(best(rows, each, name, "peak_mb") for name in names)]
+            for each in workloads
+        ]
+        if suite == "training":
+            each_image = (per_further_image(rows, name) for name in names)
+            lines.append(["DenseNet-121, 224 px, each further image", *each_image])
+        return _markdown(title, names, lines)
+
+    modes = list(dict.fromkeys(row.mode for row in rows))
+    lines = []
+    for each in workloads:
+        own = [row for row in rows if row[:5] == each[:5]]
+        for mode in dict.fromkeys(row.mode for row in own):
+            same = [row for row in own if row.mode == mode]
+            label, target = (
+                (each.label, each.target_ratio)
+                if len(modes) == 1
+                else (f"{each.label}, {mode}", None)
+            )
+            times = (best(same, each, name, "step_ms") for name in names)
+            lines.append([label, *times, _ratio(time_ratio(same, each)), _ratio(target) or ""])
+        if len(modes) > 1:
+            ratios = [_ratio(time_ratio(own, each)), _ratio(each.target_ratio) or ""]
+            lines.append([f"{each.label}, each at its best", *[""] * len(names), *ratios])
+    return _markdown(title, [*names, "Ratio", "Target"], lines)
+
+
+def _headline_times(rows: Sequence[Row]) -> str:
+    times = [best(rows, HEADLINE, name, "step_ms") for name in HEADLINE.contenders]
+    return _markdown("Training, ms per step", HEADLINE.contenders, [[HEADLINE.label, *times]])
+
+
+def _keeping(rows: Sequence[Row], device: str) -> str:
+    workloads = [each for each in workloads_for(device) if each.suite == "training speed"][:2]
+    lines = ([each.label, best(rows, each, KEEPING, "peak_mb")] for each in workloads)
+    return _markdown("Training, peak MB", [KEEPING], lines)
+
+
+def _versions(run: dict[str, Any]) -> str:
+    return ", ".join(f"{package} {number}" for package, number in run["versions"].items())
+
+
+def _device_tables(results: dict[str, Any], device: str) -> str:
+    if not (run := results.get(device)):
+        return f"Nothing has been measured on a {DEVICES[device]} yet."
+    tables = [
+        f"{run['hardware']}; {_versions(run)}.",
+        _suite(run, "training", "Training, peak MB"),
+        _headline_times(rows_of(run, "training")),
+        _suite(run, "inference", "Inference, peak MB"),
+        _suite(run, "depth", "Training by depth, peak MB"),
+        _suite(run, "training speed", "Training, ms per step"),
+        _keeping(rows_of(run, "training speed"), device),
+        _suite(run, "inference speed", "Inference, ms"),
+    ]
+    return "\n\n".join(tables)
+
+
+def _by_contender(title: str, rows: Sequence[dict[str, Any]], fields: dict[str, str]) -> str:
+    lines = ([label, *(row[field] for row in rows)] for field, label in fields.items())
+    return _markdown(title, [row["contender"] for row in rows], lines)
+
+
+def tables(results: dict[str, Any]) -> dict[str, str]:
+    """Each block of the page, by the name in its marker."""
+    counts, compiled = results["counts"], results["compile"]
+    counted = {
+        "mb_per_image": "MB moved per image",
+        "launches": "Launches and operators",
+        "binaries": "Triton binaries for a first step",
+    }
+    costs = {"compile_s": "Seconds to compile", "step_ms": "ms per step", "peak_mb": "Peak MB"}
+    by_batch = (
+        _by_contender(
+            f"Counted at batch {batch}", [r for r in counts["rows"] if r["batch"] == batch], counted
+        )
+        for batch in dict.fromkeys(row["batch"] for row in counts["rows"])
+    )
+    return {
+        **{device: _device_tables(results, device) for device in DEVICES},
+        "counts": "\n\n".join([f"With {_versions(counts)}.", *by_batch]),
+        "compile": f"{compiled['hardware']}; {_versions(compiled)}.\n\n"
+        + _by_contender("Compiled", compiled["rows"], costs),
+    }
+
+
+def with_tables(page: str, results: dict[str, Any]) -> str:
+    """`page` with fresh tables between each `<!-- name -->` and the next `<!-- end -->`."""
+    blocks = tables(results)
+    between = rf"(?s)<!-- ({'|'.join(blocks)}) -->.*?<!-- end -->"
+    return re.sub(between, lambda m: f"<!-- {m[1]} -->\n\n{blocks[m[1]]}\n\n<!-- end -->", page)

@@ -1,0 +1,188 @@
+"""BatchNorm + ReLU + max pooling, as in the stem, without ever storing the ReLU's output.
+
+A window's positions are its *taps*, numbered line by line. As in torch, the first of equal maxima
+wins, and NaN beats any number.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .access import (
+    aligned,
+    load_tile,
+    load_vector,
+    position_of,
+    row_at,
+    store_tile,
+    tile_indices,
+    within,
+)
+from .arithmetic import affine, narrow, relu, through_relu
+from .backward import norm_relu_backward
+from .launch import kernel, launch, matrices
+from .operands import Norm, NormGrads
+from .sums import load_own_correction, own_correction
+from .tiles import tile_for
+
+
+class Pooling(NamedTuple):
+    """A square window over images of `lines` by `columns`, and the size of the result."""
+
+    lines: int
+    columns: int
+    pooled_lines: int
+    pooled_columns: int
+    SIDE: int
+    STRIDE: int
+    PADDING: int
+
+
+@kernel
+def max_pool_kernel(
+    x: tl.tensor,
+    x_stride: int,
+    out: tl.tensor,
+    out_stride: int,
+    taps: tl.tensor,
+    taps_stride: int,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    rows: int,
+    channels: int,
+    lines: int,
+    columns: int,
+    pooled_lines: int,
+    pooled_columns: int,
+    SIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+) -> None:
+    """`out` gets the maxima. With `taps`, it gets the elements of `x` behind them instead."""
+    row = tile_indices(0, TILE_ROWS)
+    channel, channels = tile_indices(1, TILE_CHANNELS), aligned(channels, ALIGN)
+    inside = within(row, rows, channel, channels)
+    scale = load_vector(scale, channel, channels)
+    shift = load_vector(shift, channel, channels)
+    image, line, column = position_of(row, pooled_lines, pooled_columns)
+    top, left = line * STRIDE - PADDING, column * STRIDE - PADDING
+
+    best = tl.full((TILE_ROWS, TILE_CHANNELS), -1.0, scale.dtype)
+    best_input = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
+    best_tap = tl.zeros((TILE_ROWS, TILE_CHANNELS), tl.int32)
+    for tap in tl.static_range(SIDE * SIDE):
+        source, exists = row_at(image, top + tap // SIDE, left + tap % SIDE, lines, columns)
+        present = inside & exists[:, None]
+        tile = load_tile(x, x_stride, source, channel, present, ALIGN).to(scale.dtype)
+        # Rounded first, so that ties are those of the plain model.
+        active = narrow(relu(affine(tile, scale, shift)), x.dtype.element_ty).to(scale.dtype)
+        wins = present & ((active > best) | (active != active))
+        best = tl.where(wins, active, best)
+        best_input = tl.where(wins, tile, best_input)
+        best_tap = tl.where(wins, tap, best_tap)
+
+    if taps is not None:
+        store_tile(taps, taps_stride, row, channel, inside, best_tap, ALIGN)
+        best = best_input
+    store_tile(out, out_stride, row, channel, inside, best, ALIGN)
+
+
+@kernel
+def max_pool_backward_kernel(
+    grad: tl.tensor,
+    grad_stride: int,
+    taps: tl.tensor,
+    taps_stride: int,
+    x: tl.tensor,
+    x_stride: int,
+    out: tl.tensor,
+    out_stride: int,
+    mean: tl.tensor,
+    inverse_std: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    rows: int,
+    channels: int,
+    lines: int,
+    columns: int,
+    pooled_lines: int,
+    pooled_columns: int,
+    SIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+) -> None:
+    """Each element gathers from the windows that it won, so no two programs write to one place."""
+    row = tile_indices(0, TILE_ROWS)
+    channel, channels = tile_indices(1, TILE_CHANNELS), aligned(channels, ALIGN)
+    inside = within(row, rows, channel, channels)
+    scale = load_vector(scale, channel, channels)
+    shift = load_vector(shift, channel, channels)
+    offset, slope = load_own_correction(
+        mean, inverse_std, scale, grad_weight, grad_bias, channel, channels, rows
+    )
+    image, line, column = position_of(row, lines, columns)
+    line, column = line + PADDING, column + PADDING
+
+    REACH: tl.constexpr = (SIDE + STRIDE - 1) // STRIDE  # Windows over one element, per axis.
+    total = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
+    for back in tl.static_range(REACH * REACH):
+        down, across = line // STRIDE - back // REACH, column // STRIDE - back % REACH
+        window, exists = row_at(image, down, across, pooled_lines, pooled_columns)
+        tap_line, tap_column = line - down * STRIDE, column - across * STRIDE
+        covered = inside & (exists & (tap_line < SIDE) & (tap_column < SIDE))[:, None]
+        winner = load_tile(taps, taps_stride, window, channel, covered, ALIGN)
+        incoming = load_tile(grad, grad_stride, window, channel, covered, ALIGN).to(scale.dtype)
+        own_tap = (tap_line * SIDE + tap_column).to(tl.int8)
+        total += tl.where(winner == own_tap[:, None], incoming, 0.0)
+
+    tile = load_tile(x, x_stride, row, channel, inside, ALIGN)
+    result = through_relu(total, affine(tile, scale, shift)) * scale[None, :]
+    if grad_weight is not None:
+        result -= affine(tile, slope, offset)
+    store_tile(out, out_stride, row, channel, inside, result, ALIGN)
+
+
+def norm_relu_max_pool(
+    x: Tensor, norm: Norm, pooling: Pooling, out: Tensor, taps: Tensor | None = None
+) -> None:
+    tile = tile_for(out)
+    launch(
+        max_pool_kernel,
+        tile.grid(out),
+        tile,
+        out,
+        **matrices(x.shape[1], x=x, out=out, taps=taps),
+        scale=norm.scale,
+        shift=norm.shift,
+        **pooling._asdict(),
+    )
+
+
+def norm_relu_max_pool_backward(
+    grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, pooling: Pooling, out: Tensor
+) -> None:
+    """Fill `out`, which may be `x`, with the gradient of `x`. `norm_grads` must start as zeros."""
+    winners, taps = x.new_empty(grad.shape), x.new_empty(grad.shape, dtype=torch.int8)
+    norm_relu_max_pool(x, norm, pooling, winners, taps)
+    # Only the winners have a gradient, so the norm's sums need no more than them.
+    norm_relu_backward(grad, winners, norm, norm_grads)
+    tile = tile_for(x)
+    launch(
+        max_pool_backward_kernel,
+        tile.grid(x),
+        tile,
+        x,
+        **matrices(x.shape[1], grad=grad, taps=taps, x=x, out=out),
+        **own_correction(norm, norm_grads),
+        **pooling._asdict(),
+    )

@@ -1,0 +1,193 @@
+"""A job as operators that `torch.compile` calls but does not look into.
+
+Left to itself the compiler would store every concatenation again. An operator cannot take Python
+objects, so a job travels as JSON, which also makes it part of the compiler's cache key.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .guards import runs_while_tracing
+from .job import Job, Saved, load_saved, save, spread
+from .ops.library import Window
+from .running import Tracker, update_running
+from .schedules.base import Schedule, outline_of
+from .schedules.stage import Layer, Stage
+from .schedules.stem import Stem
+from .statistics import NormSettings
+
+
+def run(
+    job: Job,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    running: Sequence[Tensor],
+    masks: Sequence[Tensor],
+) -> tuple[Tensor, Tensor]:
+    """The output of `job`, which autograd can differentiate once, and its statistics."""
+    results = _forward(_describe(job), x, list(parameters), list(running), list(masks))
+    return results[0], results[-1]
+
+
+def run_update(
+    trackers: Sequence[Tracker],
+    widths: Sequence[int],
+    rows: int,
+    statistics: Tensor,
+    buffers: Sequence[Tensor],
+    counters: Sequence[Tensor],
+) -> None:
+    """`update_running`. Traced, its hundreds of small updates would each be compiled."""
+    description = _to_json(_constants(trackers))
+    _update(description, list(widths), rows, statistics, list(buffers), list(counters))
+
+
+@runs_while_tracing
+def _to_json(fields: object) -> str:
+    return json.dumps(fields)
+
+
+def _constants(fields: object) -> object:
+    """Plain nested tuples. A number that the compiler made symbolic is fixed again, and guarded."""
+    if isinstance(fields, (tuple, list)):
+        return tuple([_constants(field) for field in fields])
+    if isinstance(fields, (int, float)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # It imports SymPy.
+
+        return guard_scalar(fields)
+    return fields
+
+
+def _describe(job: Job) -> str:
+    schedule = job.schedule
+    fields: tuple[object, ...]
+    if isinstance(schedule, Stem):
+        fields = ("stem", schedule.conv, schedule.pool)
+    else:
+        assert isinstance(schedule, Stage)
+        fields = (
+            "stage",
+            schedule.input_width,
+            schedule.layers,
+            schedule.transition,
+            schedule.keep_from,
+        )
+    return _to_json(_constants((fields, job.norms, str(job.dtype), job.backend, job.recording)))
+
+
+@functools.lru_cache(maxsize=256)
+def _job(description: str) -> Job:
+    (kind, *fields), norms, dtype, *settings = json.loads(description)
+    schedule: Schedule
+    if kind == "stem":
+        schedule = Stem(*(Window(*map(tuple, window)) for window in fields))
+    else:
+        schedule = Stage(fields[0], tuple(map(Layer._make, fields[1])), *fields[2:])
+    dtype = getattr(torch, dtype.removeprefix("torch."))
+    return Job(schedule, tuple(map(NormSettings._make, norms)), dtype, *settings)
+
+
+@torch.library.custom_op("memdense::forward", mutates_args=())
+def _forward(
+    description: str,
+    x: Tensor,
+    parameters: list[Tensor],
+    running: list[Tensor],
+    masks: list[Tensor],
+) -> list[Tensor]:
+    job = _job(description)
+    return job.forward(job.ops(x.device), x, parameters, running, masks)
+
+
+@_forward.register_fake
+def _(
+    description: str,
+    x: Tensor,
+    parameters: list[Tensor],
+    running: list[Tensor],
+    masks: list[Tensor],
+) -> list[Tensor]:
+    return [result.empty() for result in _job(description).results(outline_of(x), parameters)]
+
+
+@torch.library.custom_op("memdense::backward", mutates_args=())
+def _backward(
+    description: str,
+    wanted: list[bool],
+    grad: Tensor,
+    kept: list[Tensor],
+    statistics: Tensor,
+    parameters: list[Tensor],
+    masks: list[Tensor],
+) -> list[Tensor]:
+    job = _job(description)
+    grads = [grad] + [None] * (job.schedule.outputs - 1)
+    saved = Saved(kept, statistics, parameters, masks)
+    results = job.backward(job.ops(grad.device), grads, saved, wanted)
+    if wanted[0]:
+        results[0] = results[0].to(job.schedule.source(kept).dtype)
+    return results
+
+
+@_backward.register_fake
+def _(
+    description: str,
+    wanted: list[bool],
+    grad: Tensor,
+    kept: list[Tensor],
+    statistics: Tensor,
+    parameters: list[Tensor],
+    masks: list[Tensor],
+) -> list[Tensor]:
+    job = _job(description)
+    filters, weights, biases = job.split(parameters)
+    grads = [
+        outline_of(job.schedule.source(kept)).empty(),
+        *map(torch.empty_like, filters),
+        *(torch.empty_like(vector, dtype=statistics.dtype) for vector in (*weights, *biases)),
+    ]
+    return list(compress(grads, wanted))
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.description, x, parameters, running, masks = inputs
+    ctx.running = len(running)
+    job, (*results, statistics) = _job(ctx.description), output
+    ctx.mark_non_differentiable(*output[1:])
+    save(ctx, job, Saved(job.schedule.kept(x, results), statistics, parameters, masks))
+
+
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    saved = load_saved(ctx)
+    wanted = [ctx.needs_input_grad[1], *ctx.needs_input_grad[2]]
+    results = _backward(ctx.description, wanted, grads[0], *saved)
+    input_grad, *parameter_grads = spread(results, wanted)
+    return None, input_grad, parameter_grads, [None] * ctx.running, [None] * len(saved.masks)
+
+
+_forward.register_autograd(_differentiate, setup_context=_set_up)
+
+
+@torch.library.custom_op("memdense::update_running", mutates_args=("buffers", "counters"))
+def _update(
+    trackers: str,
+    widths: list[int],
+    rows: int,
+    statistics: Tensor,
+    buffers: list[Tensor],
+    counters: list[Tensor],
+) -> None:
+    # The planner sees shared tensors when it is compiled, but not shared memory.
+    if len({buffer.data_ptr() for buffer in buffers}) < len(buffers):
+        raise RuntimeError(
+            "two BatchNorms keep their running statistics in the same memory, which memdense "
+            "cannot compile; give both the same tensor, or give each its own"
+        )
+    decoded = list(map(Tracker._make, json.loads(trackers)))
+    update_running(decoded, widths, rows, statistics, buffers, counters)

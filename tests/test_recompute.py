@@ -1,0 +1,95 @@
+"""`recompute`: which bottlenecks are kept, and what that does to memory and results."""
+
+import pytest
+import torch
+
+import memdense
+from memdense.catalog import Network
+from memdense.measure import peak_bytes
+from memdense.step import Batch
+from support import CPU, assert_same, counting_ops, fused, model_pair, step
+
+MODES = ("always", "auto", "never")
+
+
+def recomputed_layers(model, x):
+    loss = model(x).sum()
+    with counting_ops() as counts:
+        loss.backward()
+    return sum(count for (_, op), count in counts.items() if op == "bottleneck")
+
+
+def test_every_mode_gives_the_same_bits(target):
+    x, results = target.images(2, 3, 32, 32, dtype=torch.float32), []
+    for mode in MODES:
+        torch.manual_seed(0)
+        config = {"growth_rate": 4, "block_config": (2, 1, 1), "recompute": mode}
+        with fused(target):
+            results.append(step(model_pair(target, torch.float32, **config)[1], x))
+    assert_same(results[1], results[0], tolerance=0)
+    assert_same(results[2], results[0], tolerance=0)
+
+
+def test_densenet121_keeps_its_last_two_blocks_or_more():
+    x = CPU.images(8, 3, 224, 224, dtype=torch.float32)
+    always, auto, never = (recomputed_layers(memdense.DenseNet121(recompute=m), x) for m in MODES)
+    assert (always, never) == (58, 0)
+    assert 6 <= auto <= 18
+
+
+def freeze_the_first_stage(model):
+    model.features[:6].requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "precision", "edit"),
+    [
+        ("121", (6, 224), "float32", None),
+        ("121", (2, 64), "float32", None),
+        ("121", (4, 160), "bfloat16", None),
+        ("121", (6, 224), "float32", freeze_the_first_stage),
+        ("201", (3, 173), "float32", None),
+        ("bc-100", (24, 32), "float32", None),
+        ("bc-22", (3, 64), "float32", None),
+    ],
+)
+def test_auto_does_not_raise_the_peak(name, shape, precision, edit):
+    images, size = shape
+    batch = Batch(torch.randn(images, 3, size, size), torch.zeros(images).long(), precision)
+    peaks = []
+    for mode in MODES:
+        model = Network.parse(name).build(recompute=mode)
+        if edit:
+            edit(model)
+        peaks.append(batch.training_peak(model))
+    always, auto, never = peaks
+    assert auto <= always < never
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 64, 64), (8, 3, 128, 128)], ids=str)
+def test_nor_under_gradient_accumulation(shape):
+    x = torch.randn(shape)
+
+    def peak(mode):
+        model = memdense.DenseNet121(num_classes=10, recompute=mode)
+        return peak_bytes(lambda: [model(x).sum().backward() for _ in range(2)], x.device)
+
+    assert peak("auto") <= peak("always")
+
+
+def test_a_block_has_a_setting_of_its_own_and_slices_keep_it():
+    model = memdense.DenseNet(4, (2, 3), 8, recompute="always")
+    model.features.denseblock1.recompute = "never"
+    x = torch.randn(2, 3, 16, 16)
+    assert recomputed_layers(model, x) == recomputed_layers(model.features[:7], x) == 3
+    assert recomputed_layers(model.features.denseblock1, torch.randn(2, 8, 4, 4)) == 0
+
+
+def test_an_unknown_mode_is_refused():
+    with pytest.raises(ValueError, match=r"recompute.*'auto'.*'always'.*'never'"):
+        memdense.DenseNet121(recompute=False)
+    model = memdense.DenseNet(4, (1, 1), 8)
+    model.features.denseblock2.recompute = "no"
+    with pytest.raises(ValueError, match=r"recompute.*'auto'.*'always'.*'never'"):
+        model(torch.randn(2, 3, 16, 16))
+    assert model.features.norm0.num_batches_tracked == 0
