@@ -14,7 +14,7 @@ from .torch_ops import TorchOps, add_sums, row_tiles, through_relu
 _batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default
 # Up to here oneDNN's fixed cost per call outweighs what it gains on `mm`.
 _FEW_ROWS = 64
-# Up to here the calls cost more than the arithmetic, and a plain running sum is accurate.
+# Up to here the calls cost more than the arithmetic.
 _SMALL_ROWS = 4096
 
 
@@ -107,16 +107,33 @@ class CpuOps(TorchOps):
     def norm_relu_gradient(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
-        elements, channels = x.numel(), x.shape[-1]
-        if not norm.from_batch or elements > min(_SMALL_ROWS * channels, tile_elements(x) // 4):
+        rows = x.numel() // x.shape[-1]
+        small = rows <= _SMALL_ROWS and x.numel() <= tile_elements(x) // 8
+        if not norm.from_batch or (x.element_size() == 2 and not small):
             return super().norm_relu_gradient(grad, x, norm, norm_grads, out)
-        passed = self.activate(x, norm, x.dtype)
-        through_relu(grad, passed, 0, grad_input=passed)
         weight = norm.weight if x.element_size() > 2 else norm.weight.float()
-        settings = (weight, None, None, norm.mean, norm.inverse_std, True, norm.eps, (True,) * 3)
-        result, *sums = _batch_norm_backward(as_rows(passed), as_rows(x).contiguous(), *settings)
-        as_rows(out).copy_(result)
-        add_sums(sums[0], sums[1], norm, norm_grads, None)
+        # On a small `x` torch's kernel does it all. On tiles it can only take the two sums.
+        wanted = (small, True, True)
+        settings = (weight, None, None, norm.mean, norm.inverse_std, True, norm.eps, wanted)
+        pending = None if small else Pending.over(out)
+        for tile, grad_tile, passed in row_tiles(as_rows(x), as_rows(grad), as_rows(out)):
+            normed = (
+                self.activate(tile, norm, x.dtype)
+                if x.element_size() == 2
+                else torch.addcmul(norm.shift, tile, norm.scale)
+            )
+            through_relu(grad_tile, normed, 0, grad_input=passed)
+            del normed
+            result, weight_sum, bias_sum = _batch_norm_backward(
+                passed.contiguous(), tile.contiguous(), *settings
+            )
+            add_sums(weight_sum, bias_sum, norm, norm_grads, pending)
+        if pending is None:
+            passed.copy_(result)
+            return
+        offset, slope = pending.offset / -rows, pending.slope / -rows
+        for tile, passed in row_tiles(x, out):
+            torch.addcmul(torch.addcmul(offset, tile, slope), passed, norm.scale, out=passed)
 
 
 def _is_matrix(filters: Tensor) -> bool:

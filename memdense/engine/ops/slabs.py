@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 # On a CPU a piece should stay in cache. On an accelerator it should be worth a launch.
-_CPU_ELEMENTS = 2**20
+_CPU_ELEMENTS = 2**21
 _ACCELERATOR_BYTES = 2**24
 
 
