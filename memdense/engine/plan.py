@@ -113,7 +113,8 @@ def _read_layer(reader: Reader, name: str, module: nn.Module | None, width: int)
             reader.exactly(nn.ReLU, relu, children.get(relu))
             channels = reader.size_keeping_conv(conv, children.get(conv), channels)[0]
     except Unfusable as reason:
-        raise Unfusable(f"{name}.{reason.args[0]}") from None
+        # torch 2.11 cannot compile `from` with an exception of ours.
+        raise Unfusable(f"{name}.{reason.args[0]}")  # noqa: B904
     _require(layer.drop_rate <= 1, name, "has a drop_rate above 1")
     drop_rate = max(float(layer.drop_rate), 0.0) if layer.training else 0.0
     start = reader.weights.weights[first].shape[0]
