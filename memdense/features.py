@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules.utils import _pair
 
 from .layers import Chain, DenseBlock, Transition
 from .stock import is_stock
+from .window import window_of
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
@@ -119,7 +119,7 @@ def _smallest_side(modules: Sequence[nn.Module], batch: int) -> int:
 def _fits(modules: Iterable[nn.Module], batch: int, size: tuple[int, ...]) -> bool:
     for module in modules:
         if isinstance(module, _WINDOWED):
-            size = _output_size(module, size)
+            size = tuple(window_of(module, module.kernel_size).output_size(size))
         if min(size) < 1:
             return False
         if batch == 1 and size == (1, 1) and any(map(_uses_batch_statistics, module.modules())):
@@ -129,14 +129,3 @@ def _fits(modules: Iterable[nn.Module], batch: int, size: tuple[int, ...]) -> bo
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
     return type(module) is nn.BatchNorm2d and (module.training or module.running_mean is None)
-
-
-def _output_size(
-    module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d, size: tuple[int, ...]
-) -> tuple[int, ...]:
-    settings = (module.kernel_size, module.stride, module.padding, getattr(module, "dilation", 1))
-    per_axis = ((_pair(setting) * 2)[:2] for setting in settings)  # Pooling also takes 1-tuples.
-    return tuple(
-        (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        for side, kernel, stride, padding, dilation in zip(size, *per_axis, strict=True)
-    )

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from memdense.engine.ops.cpu_ops import CpuOps
-from memdense.engine.ops.library import Window
 from memdense.engine.ops.operands import NormGrads, Pending, zero_vectors
 from memdense.engine.ops.torch_ops import TorchOps
 from memdense.engine.ops.triton_ops import TritonOps
+from memdense.window import Window
 from memdense_kernels import tiles
 from op_cases import (
     assert_rounded,

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..window import Window
 from .guards import runs_while_tracing
 from .job import Job, Saved, load_saved, save, spread
-from .ops.library import Window
 from .running import Tracker, update_running
 from .schedules.base import Schedule, outline_of
 from .schedules.stage import Layer, Stage

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import BasicLayer, BottleneckLayer
+from ..window import both_axes, window_of
 from .ops.backends import Backend
-from .ops.library import POOL, Window
+from .ops.library import POOL
 from .part import Part
-from .reader import Reader, Unfusable, both_axes
+from .reader import Reader, Unfusable
 from .schedules.base import Outline
 from .schedules.norm_relu import NormRelu
 from .schedules.stage import Layer, Stage
@@ -36,7 +37,7 @@ def plan_stem(children: Sequence[Named], x: Outline, backend: Backend) -> Part:
     reader.exactly(nn.ReLU, *relu)
     pooling = reader.exactly(nn.MaxPool2d, *pool)
     _require(not (pooling.ceil_mode or pooling.return_indices), pool[0], "has unusual settings")
-    schedule = Stem(_window(convolution, shape[2:]), _window(pooling, pooling.kernel_size))
+    schedule = Stem(window_of(convolution, shape[2:]), window_of(pooling, pooling.kernel_size))
     fits = all(2 * pad <= size for size, pad in zip(*schedule.pool[::2], strict=True))
     _require(fits, pool[0], "pads by more than half its window")
     convolved = schedule.conv.output_size(x.shape[1:-1])
@@ -85,12 +86,6 @@ def input_outline(x: Tensor) -> Outline:
 def _require(condition: bool, name: str, complaint: str) -> None:
     if not condition:
         raise Unfusable(f"{name} {complaint}")
-
-
-def _window(module: nn.Conv2d | nn.MaxPool2d, size: int | Sequence[int]) -> Window:
-    assert not isinstance(module.padding, str)
-    settings = (size, module.stride or size, module.padding, module.dilation)
-    return Window(*[both_axes(setting) for setting in settings])
 
 
 def _conv_dtype(x: Outline) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Checking modules one at a time, and collecting their tensors and settings.
 
 Types are matched exactly, since a subclass may compute something else. This runs for every module
-at every call, and is a fifth of a small input's inference, so it makes few calls of its own.
+at every call, and is a sixth of a small input's inference, so it makes few calls of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..stock import has_global_hooks, is_reached_into, is_stock_class
+from ..window import both_axes
 from .guards import ORDINARY_TYPES
 from .ops.operands import accumulator_dtype
 from .part import Weights
@@ -25,11 +26,6 @@ _MISMATCH = "does not match its input's type, device or width"
 
 class Unfusable(Exception):
     """The engine cannot prove that it gives what these modules give. The message says why."""
-
-
-def both_axes(setting: int | Sequence[int]) -> tuple[int, ...]:
-    # Pooling also takes a tuple of one.
-    return (tuple(setting) * 2)[:2] if isinstance(setting, (tuple, list)) else (setting, setting)
 
 
 def _tensors(

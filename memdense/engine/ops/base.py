@@ -10,8 +10,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ...window import Window
 from . import library
-from .library import Window
 from .operands import Norm, NormGrads, Pending, Unit, accumulator_dtype
 from .slabs import Slab, cut_slabs, slab_elements
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import library
-from .operands import Norm, NormGrads, Pending, as_rows
+from .operands import Norm, NormGrads, Pending, as_rows, row_count
 from .slabs import even_cuts, tile_elements
 from .torch_ops import TorchOps, add_sums, row_tiles, through_relu
 
@@ -50,7 +50,7 @@ class CpuOps(TorchOps):
         if not (self.matrices and _is_matrix(filters)):
             return super().conv_gradients(grad, x, filters, filters_wanted)
         filter_grad = None
-        if filters_wanted and x.numel() <= _FEW_ROWS * x.shape[-1]:
+        if filters_wanted and row_count(x) <= _FEW_ROWS:
             filter_grad = torch.mm(grad.flatten(0, -2).t(), x.flatten(0, -2)).view(filters.shape)
         elif filters_wanted:
             filter_grad = library.filter_gradient(grad, x, filters)
@@ -107,7 +107,7 @@ class CpuOps(TorchOps):
     def norm_relu_gradient(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
-        rows = x.numel() // x.shape[-1]
+        rows = row_count(x)
         small = rows <= _SMALL_ROWS and x.numel() <= tile_elements(x) // 8
         if not norm.from_batch or (x.element_size() == 2 and not small):
             return super().norm_relu_gradient(grad, x, norm, norm_grads, out)

@@ -1,31 +1,17 @@
 """Convolutions and pooling on channels-last tensors, through torch's own operators."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...window import Window
+
 _aten = torch.ops.aten
 
 # Side and stride of a transition's average pooling.
 POOL = 2
-
-
-class Window(NamedTuple):
-    """How a convolution or a pooling steps over its input, per axis."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-
-    def output_size(self, sides: Sequence[int]) -> list[int]:
-        return [
-            (side + 2 * padding - dilation * (size - 1) - 1) // stride + 1
-            for side, size, stride, padding, dilation in zip(sides, *self, strict=True)
-        ]
 
 
 def _steps(filters: Tensor, window: Window | None) -> Sequence[Sequence[int]]:

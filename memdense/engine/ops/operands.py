@@ -22,6 +22,10 @@ def as_rows(x: Tensor) -> Tensor:
     return x.view(-1, x.shape[-1])
 
 
+def row_count(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
 def zero_vectors(like: Tensor) -> tuple[Tensor, Tensor]:
     """Two accumulators with an element for each channel of `like`."""
     dtype, channels = accumulator_dtype(like.dtype), like.shape[-1]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import library
 from .base import Ops
-from .operands import Norm, NormGrads, Pending, as_rows
+from .operands import Norm, NormGrads, Pending, as_rows, row_count
 from .slabs import even_cuts, tile_elements
 
 through_relu = torch.ops.aten.threshold_backward.grad_input
@@ -36,10 +36,6 @@ def _row_axes(x: Tensor) -> tuple[int, ...]:
     return tuple(range(x.dim() - 1))
 
 
-def _rows(x: Tensor) -> int:
-    return x.numel() // x.shape[-1]
-
-
 def _measure(x: Tensor, mean: Tensor, var: Tensor) -> None:
     """Two passes over each tile, since E[x^2] - E[x]^2 fails on a large mean."""
     tiles = row_tiles(x)
@@ -50,8 +46,8 @@ def _measure(x: Tensor, mean: Tensor, var: Tensor) -> None:
     for (tile,), tile_mean, tile_var in zip(tiles, means, variances, strict=True):
         _measure_tile(tile, tile_mean, tile_var)
     # Chan's formula. Only the last tile may be shorter than the first.
-    shares = mean.new_full((len(tiles), 1), _rows(tiles[0][0]) / _rows(x))
-    shares[-1].fill_(_rows(tiles[-1][0]) / _rows(x))
+    shares = mean.new_full((len(tiles), 1), row_count(tiles[0][0]) / row_count(x))
+    shares[-1].fill_(row_count(tiles[-1][0]) / row_count(x))
     distances = means - means[0]
     miss = (distances * shares).sum(0)
     torch.add(means[0], miss, out=mean)
@@ -151,6 +147,6 @@ class TorchOps(Ops):
         for tile, values, out_tile in row_tiles(x, pending.values, out):
             owed = torch.addcmul(pending.offset, tile, pending.slope)
             if pending.dither == 1:
-                torch.add(values, owed, alpha=-1 / _rows(x), out=out_tile)
+                torch.add(values, owed, alpha=-1 / row_count(x), out=out_tile)
             else:
-                out_tile.copy_(owed.mul_(-1 / _rows(x)).add_(values, alpha=1 / pending.dither))
+                out_tile.copy_(owed.mul_(-1 / row_count(x)).add_(values, alpha=1 / pending.dither))

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...window import Window
 from .base import Ops
-from .library import Window
 from .operands import Norm, NormGrads, Pending, Unit, accumulator_dtype, zero_vectors
 from .torch_ops import TorchOps
 

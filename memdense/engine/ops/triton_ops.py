@@ -7,9 +7,9 @@ from torch import Tensor
 
 import memdense_kernels as kernels
 
+from ...window import Window
 from . import batched, library
 from .base import Ops
-from .library import Window
 from .operands import Norm, NormGrads, Pending, as_rows
 from .slabs import Slab, cut_slabs, slab_elements
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...window import Window
 from ..ops import library
 from ..ops.base import Ops
-from ..ops.library import Window
 from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm_relu
 
 
