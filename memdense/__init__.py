@@ -1,7 +1,9 @@
 """Train DenseNets in a fraction of the memory, with the same results."""
 
+from .conversion import convert
 from .densenet import DenseNet
 from .engine.ops.backends import FallbackWarning
+from .explanation import explain
 from .functional import bn_relu
 from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264, DenseNetBC
 
@@ -15,4 +17,6 @@ __all__ = [
     "DenseNetBC",
     "FallbackWarning",
     "bn_relu",
+    "convert",
+    "explain",
 ]

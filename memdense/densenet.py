@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .arguments import fraction, positive_int, positive_ints, require_bool, require_choice
-from .efficient import EfficientBlock, EfficientFeatures, EfficientTransition
+from .conversion import convert, require_settings
+from .dimensions import KINDS, Kinds
 from .engine.ops.backends import Backend
-from .engine.recompute import RECOMPUTE_MODES, Recompute
+from .engine.recompute import Recompute
 from .features import Features
 from .layers import BasicLayer, BottleneckLayer, DenseBlock, Transition, transition_children
 
@@ -31,6 +32,7 @@ class DenseNet(nn.Module):
         compression_rate: Share of the channels that a transition keeps, rounded down.
         bottleneck: Whether layers have a 1x1 convolution before the 3x3.
         in_channels: Channels of the input images.
+        spatial_dims: 1 for signals, 2 for images, 3 for volumes.
         stem: "imagenet" is a strided 7x7 convolution, BatchNorm, ReLU and max pooling.
             "cifar" is one 3x3 convolution.
         efficient: Whether to train in the memory-efficient way. False gives ordinary modules.
@@ -38,6 +40,8 @@ class DenseNet(nn.Module):
         recompute: Which layers compute their bottleneck again in backward. "auto" spares those
             that can keep it without raising the peak. "never" is faster and takes more memory.
     """
+
+    spatial_dims = 2  # For models that were pickled without one.
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class DenseNet(nn.Module):
         compression_rate: float = 0.5,
         bottleneck: bool = True,
         in_channels: int = 3,
+        spatial_dims: int = 2,
         stem: StemKind = "imagenet",
         efficient: bool = True,
         backend: Backend = "auto",
@@ -65,55 +70,63 @@ class DenseNet(nn.Module):
         num_classes = positive_int("num_classes", num_classes)
         compression_rate = fraction("compression_rate", compression_rate, excluding=0)
         in_channels = positive_int("in_channels", in_channels)
+        self.spatial_dims = positive_int("spatial_dims", spatial_dims)
+        require_choice("spatial_dims", self.spatial_dims, tuple(KINDS))
         require_bool("bottleneck", bottleneck)
         require_bool("efficient", efficient)
         require_choice("stem", stem, get_args(StemKind))
-        require_choice("backend", backend, get_args(Backend))
-        require_choice("recompute", recompute, RECOMPUTE_MODES)
+        require_settings(backend, recompute)
 
-        block_type = EfficientBlock if efficient else DenseBlock
-        transition_type = EfficientTransition if efficient else Transition
-        children = _stem_children(stem, in_channels, width)
+        kinds = KINDS[self.spatial_dims]
+        children = _stem_children(kinds, stem, in_channels, width)
         for number, layers in enumerate(block_config, 1):
             widths = range(width, width + layers * growth_rate, growth_rate)
-            children[f"denseblock{number}"] = block_type(
-                BottleneckLayer(channels, growth_rate, bn_size, drop_rate)
+            children[f"denseblock{number}"] = DenseBlock(
+                BottleneckLayer(kinds, channels, growth_rate, bn_size, drop_rate)
                 if bottleneck
-                else BasicLayer(channels, growth_rate, drop_rate)
+                else BasicLayer(kinds, channels, growth_rate, drop_rate)
                 for channels in widths
             )
             width = widths.stop
             if number < len(block_config):
                 width = _compress(width, compression_rate)
-                children[f"transition{number}"] = transition_type(
-                    transition_children(widths.stop, width)
+                children[f"transition{number}"] = Transition(
+                    transition_children(kinds, widths.stop, width)
                 )
-        children["norm5"] = nn.BatchNorm2d(width)
-        self.features: nn.Sequential = (EfficientFeatures if efficient else Features)(children)
+        children["norm5"] = kinds.norm(width)
+        self.features: nn.Sequential = Features(children)
         self.classifier = nn.Linear(width, num_classes)
 
         nn.init.zeros_(self.classifier.bias)
         for module in self.features.modules():
-            if isinstance(module, nn.Conv2d):
+            if isinstance(module, kinds.conv):
                 nn.init.kaiming_normal_(module.weight)
-            elif isinstance(module, EfficientFeatures | EfficientBlock | EfficientTransition):
-                module.backend, module.recompute = backend, recompute
+        if efficient:
+            convert(self, backend=backend, recompute=recompute)
 
     def forward(self, x: Tensor) -> Tensor:
         # Out of place, unlike torchvision's, so that backward hooks on `features` work.
         active = F.relu(self.features(x))
-        logits: Tensor = self.classifier(torch.flatten(F.adaptive_avg_pool2d(active, (1, 1)), 1))
+        if self.spatial_dims == 1:
+            pooled = F.adaptive_avg_pool1d(active, 1)
+        elif self.spatial_dims == 2:
+            pooled = F.adaptive_avg_pool2d(active, (1, 1))
+        else:
+            pooled = F.adaptive_avg_pool3d(active, (1, 1, 1))
+        logits: Tensor = self.classifier(torch.flatten(pooled, 1))
         return logits
 
 
-def _stem_children(stem: StemKind, in_channels: int, width: int) -> OrderedDict[str, nn.Module]:
+def _stem_children(
+    kinds: Kinds, stem: StemKind, in_channels: int, width: int
+) -> OrderedDict[str, nn.Module]:
     if stem == "cifar":
-        return OrderedDict(conv0=nn.Conv2d(in_channels, width, 3, padding=1, bias=False))
+        return OrderedDict(conv0=kinds.conv(in_channels, width, 3, padding=1, bias=False))
     return OrderedDict(
-        conv0=nn.Conv2d(in_channels, width, 7, stride=2, padding=3, bias=False),
-        norm0=nn.BatchNorm2d(width),
+        conv0=kinds.conv(in_channels, width, 7, stride=2, padding=3, bias=False),
+        norm0=kinds.norm(width),
         relu0=nn.ReLU(inplace=True),
-        pool0=nn.MaxPool2d(3, stride=2, padding=1),
+        pool0=kinds.max_pool(3, stride=2, padding=1),
     )
 
 

@@ -1,145 +1,135 @@
-"""The plain containers, with a `forward` that hands what it can to the engine.
+"""Containers with a `forward` that hands what it can to the engine.
 
 Whatever the planner declines runs as ordinary modules, so hooks and edits always take effect.
 """
 
-import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .arguments import require_choice
-from .engine.guards import can_fuse, runs_while_tracing
-from .engine.ops.backends import Backend, FallbackWarning
-from .engine.part import Part, run_parts
-from .engine.plan import Named, input_outline, plan_stage, plan_stem
-from .engine.reader import Unfusable
-from .engine.recompute import RECOMPUTE_MODES, Recompute, choose_kept
-from .engine.schedules.base import Outline
+from .dimensions import MaxPool
+from .engine.guards import is_transformed
+from .engine.ops.backends import Backend
+from .engine.pieces import Named, Piece, Settings, layer_pieces, lone_piece, stem_pieces
+from .engine.recompute import RECOMPUTE_MODES, Recompute
+from .engine.runner import run_pieces
+from .engine.sync import disagreement, groups_within
+from .fallback import Warned
 from .features import Features, check_input
-from .layers import Chain, DenseBlock, Transition
-from .stock import is_stock
+from .layers import DenseBlock, Transition
+from .stock import Inspector, is_stock_class
 
-_STEM_LENGTH = 4
 # Typed here because TorchScript rejects a `Literal` annotation in a class body.
 _DEFAULT_BACKEND: Backend = "auto"
 _DEFAULT_RECOMPUTE: Recompute = "auto"
 
 
-class EfficientBlock(DenseBlock):
+class Efficient(nn.Module):
+    """Comes before a plain container among a class's bases."""
+
     backend = _DEFAULT_BACKEND
     recompute = _DEFAULT_RECOMPUTE
+    # What it holds: "block", "transition" or "features".
+    _holds = "features"
+    # Its name in the model, with a dot. Only messages use it.
+    _prefix = ""
+    _warned = Warned()
 
+    if TYPE_CHECKING:
+
+        def _call_children(self, x: Tensor) -> Tensor:
+            """The plain `forward`, for TorchScript, which has no `super()`."""
+
+
+class EfficientDict(Efficient):
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return _run_alone(self, init_features)
+            return _run(self, init_features)
         return self._call_children(init_features)
 
 
-class _EfficientChain(Chain):
-    backend = _DEFAULT_BACKEND
-    recompute = _DEFAULT_RECOMPUTE
+class EfficientSequence(Efficient):
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _run(self, input)
+        return self._call_children(input)
 
     def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
+        item = super().__getitem__(index)  # type: ignore[misc]
         if isinstance(index, slice):
-            item.backend, item.recompute = self.backend, self.recompute
+            adopt(item, self._prefix, Settings(self.backend, self.recompute), self._warned)
         return item
 
 
-class EfficientTransition(_EfficientChain, Transition):
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return _run_alone(self, input)
-        return self._call_children(input)
+class EfficientBlock(EfficientDict, DenseBlock):
+    _holds = "block"
 
 
-class EfficientFeatures(_EfficientChain, Features):
+class EfficientTransition(EfficientSequence, Transition):
+    _holds = "transition"
+
+
+class EfficientFeatures(EfficientSequence, Features):
     """Fuses the stem, and each block with its transition, and calls the other children."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return _run_features(self, input)
-        return self._call_children(input)
+
+def adopt(container: Efficient, prefix: str, settings: Settings, warned: Warned) -> None:
+    container.backend, container.recompute = settings
+    container._prefix, container._warned = prefix, warned
 
 
-def _recompute(module: EfficientBlock | _EfficientChain) -> Recompute:
-    """Users may set it at any time."""
-    require_choice("recompute", module.recompute, RECOMPUTE_MODES)
-    return module.recompute
+def _run(container: Efficient, x: Tensor) -> Tensor:
+    plain: Callable[[Tensor], Tensor] = super(Efficient, container).forward
+    if isinstance(container, Features):
+        check_input(container, x)
+        plain = container._call_children
+    if is_transformed(x) or not is_stock_class(type(container)) or not container._modules:
+        return plain(x)
+    report = container._warned.reporter()
+    groups = groups_within(container)
+    obstacle = disagreement(container, x, groups) if groups else None
+    if obstacle and x.numel() > 0 and torch.is_grad_enabled():
+        report(obstacle, "ordinary")
+    if obstacle or (x.numel() == 0 and not groups):
+        return plain(x)
+    return run_pieces(pieces_of(container, container._prefix), x, report)
 
 
-def _run_alone(module: EfficientBlock | EfficientTransition, x: Tensor) -> Tensor:
-    if not can_fuse(x):
-        return module._call_children(x)
-    is_block = isinstance(module, EfficientBlock)
-    block, transition = (module, None) if is_block else (None, module)
-    try:
-        part = plan_stage(block, transition, input_outline(x), module.backend)
-    except Unfusable as reason:
-        _warn("a dense block" if is_block else "a transition", reason.args[0])
-        return module._call_children(x)
-    choose_kept([part], [_recompute(module)], x.requires_grad)
-    return run_parts([part], x)
+def pieces_of(container: Efficient, prefix: str) -> list[Piece]:
+    """What a call of `container` comes down to. Those inside it are opened if no one can tell."""
+    # Users may set it at any time.
+    require_choice("recompute", container.recompute, RECOMPUTE_MODES)
+    settings = Settings(container.backend, container.recompute)
+    if container._holds == "block":
+        return layer_pieces(container, prefix, settings)
+    children: list[Named] = list(container._modules.items())  # type: ignore[arg-type]
+    if container._holds == "transition":
+        return [Piece("transition", settings, prefix, children)]
+    length = _stem_length([module for _, module in children])
+    pieces = stem_pieces(children[:length], prefix, settings)
+    for name, child in children[length:]:
+        if isinstance(child, Efficient) and _is_transparent(child):
+            pieces += pieces_of(child, f"{prefix}{name}.")
+        else:
+            pieces.append(lone_piece((name, child), prefix, settings))
+    return pieces
 
 
-def _run_features(features: EfficientFeatures, x: Tensor) -> Tensor:
-    check_input(features, x)
-    children: list[Named] = list(features._modules.items())
-    while children:
-        parts: list[Part] = []
-        modes: list[Recompute] = []
-        # All that can be fused from here on is planned first, so as to share out the memory.
-        outline = input_outline(x) if can_fuse(x) else None
-        while outline and (fused := _leading_part(children, outline, features)):
-            part, owner, length = fused
-            parts.append(part)
-            modes.append(_recompute(owner))
-            children, outline = children[length:], part.output()
-        if parts:
-            choose_kept(parts, modes, x.requires_grad)
-            x = run_parts(parts, x)
-        if children:
-            _, child = children.pop(0)
-            assert child is not None
-            x = child(x)
-    return x
+def _is_transparent(child: Efficient) -> bool:
+    """Whether calling `child` would run its pieces and nothing else, unlike a user's subclass."""
+    own = type(child).__module__.startswith("memdense.")
+    opens = own and child._holds != "features" and len(child._modules) > 0
+    return opens and Inspector().is_stock(child)
 
 
-def _leading_part(
-    children: Sequence[Named], x: Outline, features: EfficientFeatures
-) -> tuple[Part, EfficientBlock | EfficientFeatures, int] | None:
-    """The part that `children` start with, whose settings it takes, and how many it covers."""
-    modules = [module for _, module in children[:_STEM_LENGTH]]
-    first = modules[0] if modules else None
-    if type(first) is EfficientBlock and is_stock(first):
-        after = modules[1] if len(modules) > 1 else None
-        if type(after) is not EfficientTransition or not is_stock(after):
-            after = None
-        try:
-            return plan_stage(first, after, x, first.backend), first, 1 if after is None else 2
-        except Unfusable:
-            return None  # The two are called in turn, and the one at fault gives its reason.
-    if (
-        len(modules) == _STEM_LENGTH
-        and isinstance(first, nn.Conv2d)
-        and isinstance(modules[-1], nn.MaxPool2d)
-    ):
-        try:
-            return plan_stem(children[:_STEM_LENGTH], x, features.backend), features, _STEM_LENGTH
-        except Unfusable as reason:
-            _warn("the stem", reason.args[0])
-    return None
-
-
-@runs_while_tracing
-def _warn(what: str, reason: str) -> None:
-    if torch.is_grad_enabled():
-        warnings.warn(
-            f"memdense runs {what} as ordinary modules, with the same results but the plain "
-            f"model's memory, for as long as {reason}",
-            FallbackWarning,
-            stacklevel=2,
-        )
+def _stem_length(children: list[nn.Module]) -> int:
+    """The stem is all that comes before the first block, or with none, up to a max pooling."""
+    length = 0
+    for count, child in enumerate(children):
+        if isinstance(child, Efficient | nn.ModuleDict):
+            return count
+        length = count + 1 if isinstance(child, MaxPool) else length
+    return length

@@ -1,17 +1,21 @@
 """A DenseNet's `features`, which refuses a bad input before any running statistic has moved."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor, fx, nn
 
+from .dimensions import AvgPool, BatchNorm, Conv, MaxPool
 from .layers import Chain, DenseBlock, Transition
-from .stock import is_stock
+from .stock import Inspector
 from .window import window_of
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
-_SIZE_KEEPING = (nn.BatchNorm2d, nn.ReLU, nn.Identity)
+_LEAVES = (*get_args(Conv | MaxPool | AvgPool | BatchNorm), nn.ReLU, nn.Identity)
+# By the number of spatial dimensions.
+_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+_SAMPLES = {1: "signal", 2: "image", 3: "volume"}
 
 
 class Features(Chain):
@@ -31,42 +35,50 @@ def check_input(features: Features, x: Tensor) -> None:
         return
     known = list(_known_modules(features))
     # A slice that holds only the convolution takes single images too.
-    if len(known) > 1 and isinstance(known[0], nn.Conv2d):
-        _check_shape(x, known[0].weight.shape[1] * known[0].groups)
-        _check_type(x, known[0].weight)
+    if len(known) > 1 and isinstance(known[0], Conv):
+        weight = known[0].weight
+        _check_shape(x, weight.shape[1] * known[0].groups, weight.dim() - 2)
+        _check_type(x, weight)
         _check_size(x, known)
 
 
 def _known_modules(features: Features) -> Iterator[nn.Module]:
+    inspector = Inspector()
     for child in features:
+        own = type(child).__module__.startswith("memdense.")
+        if not (own or type(child) in _LEAVES) or not inspector.is_stock(child):
+            return
         for module in child if isinstance(child, Transition) else (child,):
-            known = type(module) in _WINDOWED + _SIZE_KEEPING or isinstance(module, DenseBlock)
-            unusual = getattr(module, "ceil_mode", False) or isinstance(
-                getattr(module, "padding", 0), str
-            )
-            if not known or unusual or not (is_stock(child) and is_stock(module)):
+            known = type(module) in _LEAVES or (module is child and isinstance(child, DenseBlock))
+            state = vars(module)
+            unusual = state.get("ceil_mode") or isinstance(state.get("padding"), str)
+            if not known or unusual or not inspector.is_stock(module):
                 return
             yield module
 
 
-def _check_shape(x: object, channels: int) -> None:
+def _check_shape(x: object, channels: int, axes: int) -> None:
+    wanted = f"(batch, {channels}, {_AXES[axes]})"
     if not isinstance(x, Tensor):
         raise TypeError(
-            f"the input must be a torch.Tensor of shape (batch, {channels}, height, width), "
-            f"not {type(x).__name__}"
+            f"the input must be a torch.Tensor of shape {wanted}, not {type(x).__name__}"
         )
     shape = tuple(x.shape)
-    if x.dim() != 4:
-        hint = "; for one image use x.unsqueeze(0)" if shape[:-2] == (channels,) else ""
+    if x.dim() != axes + 2:
+        hint = ""
+        if shape[:-axes] == (channels,):
+            hint = f"; for one {_SAMPLES[axes]} use x.unsqueeze(0)"
+        elif x.dim() - 2 in _AXES and shape[1] == channels:
+            hint = f"; for {_SAMPLES[x.dim() - 2]}s build the model with spatial_dims={x.dim() - 2}"
         raise ValueError(
-            f"the input must have 4 dimensions (batch, {channels}, height, width), "
+            f"the input must have {axes + 2} dimensions {wanted}, "
             f"but has {x.dim()}: its shape is {shape}{hint}"
         )
     if shape[1] != channels:
-        if shape[3] == channels:
-            hint = "if channels come last, use x.permute(0, 3, 1, 2)"
+        if shape[-1] == channels:
+            hint = f"if channels come last, use x.permute{(0, axes + 1, *range(1, axes + 1))}"
         else:
-            hint = f"build the model with in_channels={shape[1]}, or convert the images"
+            hint = f"build the model with in_channels={shape[1]}, or convert the {_SAMPLES[axes]}s"
         raise ValueError(
             f"the input must have {channels} channels in dimension 1, but has {shape[1]}: "
             f"its shape is {shape}; {hint}"
@@ -92,40 +104,43 @@ def _check_type(x: Tensor, weight: Tensor) -> None:
 
 
 def _check_size(x: Tensor, modules: Sequence[nn.Module]) -> None:
-    batch, _, height, width = x.shape
-    if _fits(modules, batch, (height, width)):
+    batch, _, *size = x.shape
+    if _fits(modules, batch, size):
         return
-    smallest = _smallest_side(modules, batch=2)
-    if min(height, width) < smallest:
+    smallest = _smallest_size(modules, 2, len(size))
+    if min(size) < smallest[0]:
         raise ValueError(
-            f"the input's size, {height}x{width}, is too small: the model's pooling leaves nothing "
-            f"of it. The smallest size that works is {smallest}x{smallest}"
+            f"the input's size, {_spelt(size)}, is too small: the model's pooling leaves nothing "
+            f"of it. The smallest size that works is {_spelt(smallest)}"
         )
-    smallest = _smallest_side(modules, batch)
     raise ValueError(
-        f"a batch of one {height}x{width} image is too small to train on: it leaves BatchNorm one "
-        f"value per channel. Use a batch of 2 or more, a size of {smallest}x{smallest} or more, "
-        "or model.eval()"
+        f"a batch of one {_spelt(size)} {_SAMPLES[len(size)]} is too small to train on: it leaves "
+        "BatchNorm one value per channel. Use a batch of 2 or more, a size of "
+        f"{_spelt(_smallest_size(modules, batch, len(size)))} or more, or model.eval()"
     )
 
 
-def _smallest_side(modules: Sequence[nn.Module], batch: int) -> int:
+def _spelt(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
+def _smallest_size(modules: Sequence[nn.Module], batch: int, axes: int) -> list[int]:
     side = 1
-    while not _fits(modules, batch, (side, side)):
+    while not _fits(modules, batch, [side] * axes):
         side += 1
-    return side
+    return [side] * axes
 
 
-def _fits(modules: Iterable[nn.Module], batch: int, size: tuple[int, ...]) -> bool:
+def _fits(modules: Iterable[nn.Module], batch: int, size: list[int]) -> bool:
     for module in modules:
-        if isinstance(module, _WINDOWED):
-            size = tuple(window_of(module, module.kernel_size).output_size(size))
+        if isinstance(module, Conv | MaxPool | AvgPool):
+            size = window_of(module, module.kernel_size, len(size)).output_size(size)
         if min(size) < 1:
             return False
-        if batch == 1 and size == (1, 1) and any(map(_uses_batch_statistics, module.modules())):
+        if batch == max(size) == 1 and any(map(_uses_batch_statistics, module.modules())):
             return False
     return True
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
-    return type(module) is nn.BatchNorm2d and (module.training or module.running_mean is None)
+    return type(module) in get_args(BatchNorm) and (module.training or module.running_mean is None)

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import require_choice
-from .engine.guards import can_fuse
+from .engine.guards import is_transformed, obstacle_to
+from .engine.obstacle import Unfusable
 from .engine.ops.backends import Backend
 from .engine.part import run_parts
 from .engine.plan import input_outline, plan_norm_relu
-from .engine.reader import Unfusable
 
 
 def bn_relu(
@@ -38,12 +38,12 @@ def bn_relu(
         raise TypeError("momentum must be a number, not None")
     if not isinstance(input, Tensor | torch.fx.Proxy):
         raise TypeError(f"input must be a torch.Tensor, not {type(input).__name__}")
-    if not torch.compiler.is_compiling() and can_fuse(input):
+    if not (torch.compiler.is_compiling() or is_transformed(input) or obstacle_to(input)):
         if input.dim() < 2:
             raise ValueError(
                 f"input must have shape (batch, channels, ...), not {tuple(input.shape)}"
             )
-        if input.is_cuda or backend != "auto":
+        if input.numel() > 0 and (input.is_cuda or backend != "auto"):
             # Where the planner refuses, torch computes the result or names the bad argument.
             with suppress(Unfusable):
                 vectors = (weight, bias, running_mean, running_var)

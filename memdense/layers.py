@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .dimensions import Kinds
+
 
 def _concatenate(features: Tensor | list[Tensor]) -> Tensor:
     """Always a copy: the module that reads it may work in place."""
@@ -33,15 +35,17 @@ class DenseLayer(nn.Module):
 class BottleneckLayer(DenseLayer):
     """BN-ReLU-1x1 to `bn_size * growth_rate` channels, then BN-ReLU-3x3."""
 
-    def __init__(self, channels: int, growth_rate: int, bn_size: int, drop_rate: float) -> None:
+    def __init__(
+        self, kinds: Kinds, channels: int, growth_rate: int, bn_size: int, drop_rate: float
+    ) -> None:
         super().__init__(drop_rate)
         middle = bn_size * growth_rate
-        self.norm1 = nn.BatchNorm2d(channels)
+        self.norm1 = kinds.norm(channels)
         self.relu1 = nn.ReLU(inplace=True)
-        self.conv1 = nn.Conv2d(channels, middle, 1, bias=False)
-        self.norm2 = nn.BatchNorm2d(middle)
+        self.conv1 = kinds.conv(channels, middle, 1, bias=False)
+        self.norm2 = kinds.norm(middle)
         self.relu2 = nn.ReLU(inplace=True)
-        self.conv2 = nn.Conv2d(middle, growth_rate, 3, padding=1, bias=False)
+        self.conv2 = kinds.conv(middle, growth_rate, 3, padding=1, bias=False)
 
     def forward(self, input: Tensor | list[Tensor]) -> Tensor:
         middle = self.conv1(self.relu1(self.norm1(_concatenate(input))))
@@ -51,11 +55,11 @@ class BottleneckLayer(DenseLayer):
 class BasicLayer(DenseLayer):
     """BN-ReLU-3x3, with no bottleneck."""
 
-    def __init__(self, channels: int, growth_rate: int, drop_rate: float) -> None:
+    def __init__(self, kinds: Kinds, channels: int, growth_rate: int, drop_rate: float) -> None:
         super().__init__(drop_rate)
-        self.norm1 = nn.BatchNorm2d(channels)
+        self.norm1 = kinds.norm(channels)
         self.relu1 = nn.ReLU(inplace=True)
-        self.conv1 = nn.Conv2d(channels, growth_rate, 3, padding=1, bias=False)
+        self.conv1 = kinds.conv(channels, growth_rate, 3, padding=1, bias=False)
 
     def forward(self, input: Tensor | list[Tensor]) -> Tensor:
         return self._drop(self.conv1(self.relu1(self.norm1(_concatenate(input)))))
@@ -88,13 +92,15 @@ class Chain(nn.Sequential):
 
 
 class Transition(Chain):
-    """BN-ReLU-1x1 and 2x2 average pooling. It is built from its children so that it slices."""
+    """BN-ReLU-1x1 and average pooling. It is built from its children so that it slices."""
 
 
-def transition_children(channels: int, out_channels: int) -> OrderedDict[str, nn.Module]:
+def transition_children(
+    kinds: Kinds, channels: int, out_channels: int
+) -> OrderedDict[str, nn.Module]:
     return OrderedDict(
-        norm=nn.BatchNorm2d(channels),
+        norm=kinds.norm(channels),
         relu=nn.ReLU(inplace=True),
-        conv=nn.Conv2d(channels, out_channels, 1, bias=False),
-        pool=nn.AvgPool2d(2, 2),
+        conv=kinds.conv(channels, out_channels, 1, bias=False),
+        pool=kinds.avg_pool(2, 2),
     )

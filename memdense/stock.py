@@ -3,33 +3,67 @@
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_AUTHORS = ("torch.nn.modules.", "memdense.")
+from .compiling import runs_while_tracing
+
+# What the `forward` of a known class calls on itself.
+_HELPERS = ("_conv_forward", "_drop", "bn_function", "bottleneck_fn")
 
 
-def is_stock(module: nn.Module) -> bool:
-    """Whether calling `module` runs torch's or memdense's own `forward`, and no hook."""
-    return is_stock_class(type(module)) and not (is_reached_into(module) or has_global_hooks())
+class Inspector:
+    """It looks at each class once, so it must not outlive a call of the model."""
+
+    def __init__(self) -> None:
+        self._stock_classes: set[type] = set()
+
+    def is_stock(self, module: nn.Module) -> bool:
+        """Whether calling `module` runs the code of its class as it was written, and no hook."""
+        kind, state = type(module), module.__dict__
+        if kind not in self._stock_classes:
+            if _has_global_hooks() or not is_stock_class(kind):
+                return False
+            self._stock_classes.add(kind)
+        return not (_has_own_hooks(module) or "forward" in state or "_conv_forward" in state)
 
 
 def is_stock_class(kind: type[nn.Module]) -> bool:
-    # A function's globals name the file it was written in, even through `functools.wraps`.
-    home: str = getattr(kind.forward, "__globals__", {}).get("__name__", "")
-    return home.startswith(_AUTHORS)
+    # A compiled graph is guarded on what it passes.
+    return _is_as_written(kind, kind.forward)
 
 
-def is_reached_into(module: nn.Module) -> bool:
-    state = module.__dict__
+@runs_while_tracing
+def _is_as_written(kind: type[nn.Module], _forward: object) -> bool:
+    for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        for name in vars(owner).keys() & ("forward", *_HELPERS):
+            method = vars(owner)[name]
+            # Unlike its own names, a function's code and globals survive `functools.wraps`.
+            home = getattr(method, "__globals__", {}).get("__name__")
+            if (
+                home != owner.__module__
+                or method.__code__.co_qualname != f"{owner.__qualname__}.{name}"
+            ):
+                return False
+    return True
+
+
+def has_own_helpers(layer: nn.Module) -> bool:
+    """The rest of `is_stock`, which only a dense layer needs."""
+    return any(name in layer.__dict__ for name in _HELPERS)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return _has_global_hooks() or _has_own_hooks(module)
+
+
+def _has_own_hooks(module: nn.Module) -> bool:
     return bool(
-        "forward" in state
-        or "_conv_forward" in state
-        or module._forward_hooks
+        module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
     )
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import nn
+from .dimensions import AvgPool, Conv, MaxPool
 
 
 class Window(NamedTuple):
@@ -21,12 +21,13 @@ class Window(NamedTuple):
         ]
 
 
-def both_axes(setting: int | Sequence[int]) -> tuple[int, ...]:
+def per_axis(setting: int | Sequence[int], axes: int) -> tuple[int, ...]:
     # Pooling also takes a tuple of one.
-    return (tuple(setting) * 2)[:2] if isinstance(setting, (tuple, list)) else (setting, setting)
+    values = tuple(setting) if isinstance(setting, (tuple, list)) else (setting,)
+    return (values * axes)[:axes]
 
 
-def window_of(module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d, size: int | Sequence[int]) -> Window:
+def window_of(module: Conv | MaxPool | AvgPool, size: int | Sequence[int], axes: int) -> Window:
     assert not isinstance(module.padding, str)
     settings = (size, module.stride or size, module.padding, getattr(module, "dilation", 1))
-    return Window(*[both_axes(setting) for setting in settings])
+    return Window(*[per_axis(setting, axes) for setting in settings])

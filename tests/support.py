@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import memdense
@@ -56,7 +57,7 @@ def randomise_norms(model):
     """Give every BatchNorm values like trained ones: some weights negative, one of them zero."""
     with torch.no_grad():
         for norm in model.modules():
-            if isinstance(norm, nn.BatchNorm2d):
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
                 norm.weight.normal_(0.7, 0.6)
                 norm.weight[1:2] = 0
                 norm.bias.normal_(0.1, 0.3)
@@ -66,11 +67,15 @@ def randomise_norms(model):
 
 
 def model_pair(target, dtype=torch.float64, **config):
-    """A plain and an efficient model with the same weights."""
+    """A plain and an efficient model with equal weights. The first is torchvision's if possible."""
     config = {"num_classes": 5} | (config or SMALL)
-    plain = randomise_norms(memdense.DenseNet(**config, efficient=False))
+    shape = {name: value for name, value in config.items() if name != "recompute"}
+    if shape.keys() <= {*SMALL, "num_classes"}:
+        plain = torchvision.models.DenseNet(**shape)
+    else:
+        plain = memdense.DenseNet(**shape, efficient=False)
     efficient = memdense.DenseNet(**config, backend=target.backend)
-    efficient.load_state_dict(plain.state_dict())
+    efficient.load_state_dict(randomise_norms(plain).state_dict())
     return plain.to(target.device, dtype), efficient.to(target.device, dtype)
 
 
@@ -149,11 +154,14 @@ def fused(target, ordinary_norms=1):
     """
     called = set()
 
-    # Every BatchNorm2d.forward starts with this. Spying on `forward` would itself stop fusion.
-    def spy(norm, x):
-        called.add(norm)
+    # Spying on `forward`, or through a hook, would itself stop fusion.
+    def spy(module, *args, **kwargs):
+        if "Norm" in type(module).__name__:
+            called.add(module)
+        return call(module, *args, **kwargs)
 
-    with counting_ops() as counts, mock.patch.object(nn.BatchNorm2d, "_check_input_dim", spy):
+    call = nn.Module._call_impl
+    with counting_ops() as counts, mock.patch.object(nn.Module, "_call_impl", spy):
         yield counts
     assert {backend for backend, _ in counts} == {target.backend}
     assert len(called) == ordinary_norms
@@ -191,3 +199,11 @@ def run_python(*arguments, **variables):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def with_norms(model, build):
+    """Put `build(norm)` in the place of every BatchNorm."""
+    for name, norm in list(model.named_modules()):
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            model.set_submodule(name, build(norm).to(norm.running_mean))
+    return model

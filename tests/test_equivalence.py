@@ -22,6 +22,7 @@ from support import (
     pieces_of,
     state_of,
     step,
+    with_norms,
 )
 
 VARIANTS = {
@@ -156,10 +157,7 @@ def test_gradcheck(target, stem):
 def test_norm_options_over_several_steps(target, options):
     plain, efficient = model_pair(target, **SMALL | {"block_config": (1, 1)})
     for model in (plain, efficient):
-        for name, norm in list(model.named_modules()):
-            if isinstance(norm, nn.BatchNorm2d):
-                new = nn.BatchNorm2d(norm.num_features, **options)
-                model.set_submodule(name, new.to(target.device, torch.float64))
+        with_norms(model, lambda norm: nn.BatchNorm2d(norm.num_features, **options))
     for training in (True, True, False):
         x = target.images(3, 3, 16, 16)
         assert_same_step(target, plain.train(training), efficient.train(training), x)

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -15,7 +14,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from memdense import FallbackWarning
 from support import (
     CPU,
-    SMALL,
     TINY,
     assert_same,
     assert_same_step,
@@ -54,13 +52,6 @@ def double_the_filters(conv):
     conv._conv_forward = lambda x, weight, bias: F.conv2d(x, 2 * weight, bias)
 
 
-def torchvision_and_efficient():
-    plain, efficient = model_pair(CPU)
-    theirs = torchvision.models.DenseNet(**SMALL, num_classes=5).double()
-    theirs.load_state_dict(plain.state_dict())
-    return theirs, efficient
-
-
 EDITS = {
     "activation": replace(f"{LAYER}.relu1", nn.SiLU),
     "group norm": replace(f"{LAYER}.norm2", lambda: nn.GroupNorm(2, 8)),
@@ -90,7 +81,7 @@ EDITS = {
 
 @pytest.mark.parametrize(("name", "edit"), EDITS.values(), ids=EDITS)
 def test_an_edit_takes_effect_and_is_named(name, edit):
-    plain, efficient = torchvision_and_efficient()
+    plain, efficient = model_pair(CPU)
     for model in (plain, efficient):
         torch.manual_seed(1)
         edit(model.features)
@@ -104,7 +95,7 @@ def test_a_patched_class_takes_effect(monkeypatch):
     monkeypatch.setattr(nn.ReLU, "forward", functools.wraps(nn.ReLU.forward)(lambda _, x: x.tanh()))
     x = CPU.images(2, 3, 16, 16)
     with pytest.warns(FallbackWarning, match="replaced forward"):
-        assert_same(*(step(model, x) for model in torchvision_and_efficient()))
+        assert_same(*(step(model, x) for model in model_pair(CPU)))
 
 
 def test_a_function_mode_takes_effect_and_a_default_device_does_not_stop_fusion():
@@ -113,8 +104,8 @@ def test_a_function_mode_takes_effect_and_a_default_device_does_not_stop_fusion(
             result = function(*args, **kwargs or {})
             return 2 * result if function is F.conv2d else result
 
-    models, x = torchvision_and_efficient(), CPU.images(2, 3, 16, 16)
-    with Doubling():
+    models, x = model_pair(CPU), CPU.images(2, 3, 16, 16)
+    with Doubling(), pytest.warns(FallbackWarning, match="Doubling.*outside it"):
         assert_same(*(step(model, x) for model in models))
     with torch.device("cpu"):
         assert_same_step(CPU, *models, x)
@@ -130,13 +121,13 @@ def test_the_output_of_the_stem_or_a_transition_can_be_edited_in_place(name):
     assert_same_step(CPU, plain, efficient, x, ordinary_norms=0)
 
 
-def test_only_the_hooked_block_falls_back_and_only_while_hooked():
+def test_only_the_hooked_layer_falls_back_and_only_while_hooked():
     plain, efficient = model_pair(CPU)
     x = CPU.images(2, 3, 16, 16)
     seen = []
     hook = efficient.features.get_submodule(LAYER).register_forward_hook(lambda *a: seen.append(a))
     with pytest.warns(FallbackWarning):
-        assert_same_step(CPU, plain, efficient, x, ordinary_norms=5)
+        assert_same_step(CPU, plain, efficient, x, ordinary_norms=3)
     hook.remove()
     assert_same_step(CPU, plain, efficient, x)
     assert len(seen) == 1
@@ -251,6 +242,7 @@ def keep_convolutions():
     [{"use_reentrant": True}, {}, {"context_fn": keep_convolutions}],
     ids=["reentrant", "whole", "selective"],
 )
+@pytest.mark.filterwarnings("ignore:.*selective checkpointing:memdense.FallbackWarning")
 def test_inside_activation_checkpointing(options):
     x = CPU.images(2, 3, 16, 16).requires_grad_()
     models = model_pair(CPU)

@@ -109,15 +109,24 @@ def share_a_norm(block):
     block.denselayer2.norm2 = block.denselayer1.norm2
 
 
-@pytest.mark.parametrize("edit", [hook_a_layer, share_a_norm])
-def test_a_block_that_falls_back_stays_in_the_graph(edit):
+def swap_an_activation(block):
+    block.denselayer1.relu2 = nn.SiLU()
+
+
+def use_group_norm(block):
+    block.denselayer2.norm1, block.denselayer2.norm2 = nn.GroupNorm(1, 11), nn.GroupNorm(2, 8)
+    block.double()
+
+
+@pytest.mark.parametrize("edit", [hook_a_layer, share_a_norm, swap_an_activation, use_group_norm])
+def test_a_layer_that_falls_back_stays_in_the_graph(edit):
     plain, efficient = model_pair(CPU)
     for model in (plain, efficient):
         edit(model.features.denseblock2)
     counter = compiled(efficient)
     with pytest.warns(memdense.FallbackWarning, match="denselayer"):
         assert_same_compiled_step(CPU, plain, efficient, CPU.images(2, 3, 16, 16))
-    assert operators(counter).count("memdense.forward.default") == 2
+    assert operators(counter).count("memdense.forward.default") == 3
 
 
 def test_dropout_draws_anew_and_backward_uses_the_same_masks():

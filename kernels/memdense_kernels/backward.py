@@ -6,6 +6,7 @@ With `d` the output's gradient where the ReLU is open, the input's gradient is
 later, once for any number of norms that read the same `x`.
 """
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -28,6 +29,21 @@ from .sums import merge_sums
 from .tiles import tile_for
 
 
+@triton.jit
+def _pooled_row(
+    row: tl.tensor, planes: tl.tensor, lines: tl.tensor, columns: tl.tensor, AXES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The average that each row goes into, if any: an odd side loses its last position."""
+    TALL: tl.constexpr = 2 if AXES > 1 else 1
+    plane, line, column = position_of(row, lines, columns)
+    if AXES == 3:
+        within_volume = plane % planes // 2
+        line = tl.where(within_volume < planes // 2, line, lines)
+        plane = plane // planes * (planes // 2) + within_volume
+    source, exists = row_at(plane, line // TALL, column // 2, lines // TALL, columns // 2)
+    return source, exists
+
+
 @kernel
 def norm_relu_backward_kernel(
     grad: tl.tensor,
@@ -45,9 +61,10 @@ def norm_relu_backward_kernel(
     rows: int,
     channels: int,
     span: int,
+    planes: int,
     lines: int,
     columns: int,
-    POOLED: tl.constexpr,
+    POOLED_AXES: tl.constexpr,
     DITHER: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -66,13 +83,12 @@ def norm_relu_backward_kernel(
         inside = within(row, stop, channel, channels)
         tile = load_tile(x, x_stride, row, channel, inside, ALIGN).to(scale.dtype)
         # `grad` loads as zero outside the matrix, so nothing from there reaches the sums.
-        if POOLED:
-            image, line, column = position_of(row, lines, columns)
-            source, pooled = row_at(image, line // 2, column // 2, lines // 2, columns // 2)
+        if POOLED_AXES:
+            source, pooled = _pooled_row(row, planes, lines, columns, POOLED_AXES)
             incoming = load_tile(
                 grad, grad_stride, source, channel, inside & pooled[:, None], ALIGN
             )
-            incoming = incoming.to(scale.dtype) * 0.25
+            incoming = incoming.to(scale.dtype) * (1.0 / (1 << POOLED_AXES))
         else:
             incoming = load_tile(grad, grad_stride, row, channel, inside, ALIGN)
         passed = through_relu(incoming, affine(tile, scale, shift))

@@ -1,4 +1,4 @@
-"""BatchNorm + ReLU in one pass, alone or with a transition's 2x2 average pooling."""
+"""BatchNorm + ReLU in one pass, alone or with a transition's average pooling."""
 
 import triton.language as tl
 from torch import Tensor
@@ -29,9 +29,10 @@ def norm_relu_kernel(
     shift: tl.tensor,
     rows: int,
     channels: int,
+    planes: int,
     lines: int,
     columns: int,
-    POOLED: tl.constexpr,
+    POOLED_AXES: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -41,13 +42,18 @@ def norm_relu_kernel(
     inside = within(row, rows, channel, channels)
     scale = load_vector(scale, channel, channels)
     shift = load_vector(shift, channel, channels)
-    if POOLED:
-        image, line, column = position_of(row, lines // 2, columns // 2)
+    if POOLED_AXES:
+        TALL: tl.constexpr = 2 if POOLED_AXES > 1 else 1
+        plane, line, column = position_of(row, lines // TALL, columns // 2)
+        if POOLED_AXES == 3:
+            plane = plane // (planes // 2) * planes + plane % (planes // 2) * 2
         result = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
-        for tap in tl.static_range(4):
-            source, _ = row_at(image, 2 * line + tap // 2, 2 * column + tap % 2, lines, columns)
+        for tap in tl.static_range(1 << POOLED_AXES):
+            source, _ = row_at(
+                plane + tap // 4, TALL * line + tap // 2 % 2, 2 * column + tap % 2, lines, columns
+            )
             tile = load_tile(x, x_stride, source, channel, inside, ALIGN)
-            result += 0.25 * relu(affine(tile, scale, shift))
+            result += relu(affine(tile, scale, shift)) * (1.0 / (1 << POOLED_AXES))
     else:
         result = relu(affine(load_tile(x, x_stride, row, channel, inside, ALIGN), scale, shift))
     store_tile(out, out_stride, row, channel, inside, result, ALIGN)
@@ -56,7 +62,7 @@ def norm_relu_kernel(
 def norm_relu(x: Tensor, norm: Norm, out: Tensor, pooled_from: Size | None = None) -> None:
     """Fill `out`, which may be `x`, with `relu(norm(x))`.
 
-    With `pooled_from`, `x` holds images of that size, and `out` gets their 2x2 averages.
+    With `pooled_from`, `x` holds images of that size, and `out` gets them with every side halved.
     """
     tile = tile_for(out)
     launch(

@@ -82,5 +82,7 @@ def matrices(width: int, alignment: str = "ALIGN", /, **tensors: Tensor | None) 
 
 
 def pooling(pooled_from: Size | None) -> dict[str, int]:
-    lines, columns = pooled_from or (0, 0)
-    return {"POOLED": pooled_from is not None, "lines": lines, "columns": columns}
+    """An image of fewer than three axes has one plane, or one line too."""
+    size = pooled_from or ()
+    planes, lines, columns = (1, 1, 1, *size)[-3:]
+    return {"POOLED_AXES": len(size), "planes": planes, "lines": lines, "columns": columns}

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-# Lines and columns of an image.
+# Planes, lines and columns of an image, or the last one or two of those.
 Size = tuple[int, ...]
 
 

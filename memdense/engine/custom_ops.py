@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiling import runs_while_tracing
 from ..window import Window
-from .guards import runs_while_tracing
 from .job import Job, Saved, load_saved, save, spread
+from .ops.peers import Peers
 from .running import Tracker, update_running
 from .schedules.base import Schedule, outline_of
+from .schedules.norm_relu import NormRelu
 from .schedules.stage import Layer, Stage
 from .schedules.stem import Stem
 from .statistics import NormSettings
@@ -42,9 +44,10 @@ def run_update(
     statistics: Tensor,
     buffers: Sequence[Tensor],
     counters: Sequence[Tensor],
+    peers: Peers | None,
 ) -> None:
     """`update_running`. Traced, its hundreds of small updates would each be compiled."""
-    description = _to_json(_constants(trackers))
+    description = _to_json(_constants((trackers, peers)))
     _update(description, list(widths), rows, statistics, list(buffers), list(counters))
 
 
@@ -69,6 +72,8 @@ def _describe(job: Job) -> str:
     fields: tuple[object, ...]
     if isinstance(schedule, Stem):
         fields = ("stem", schedule.conv, schedule.pool)
+    elif isinstance(schedule, NormRelu):
+        fields = ("norm", schedule.rectified)
     else:
         assert isinstance(schedule, Stage)
         fields = (
@@ -78,19 +83,23 @@ def _describe(job: Job) -> str:
             schedule.transition,
             schedule.keep_from,
         )
-    return _to_json(_constants((fields, job.norms, str(job.dtype), job.backend, job.recording)))
+    settings = (job.norms, str(job.dtype), job.backend, job.recording, job.peers)
+    return _to_json(_constants((fields, *settings)))
 
 
 @functools.lru_cache(maxsize=256)
 def _job(description: str) -> Job:
-    (kind, *fields), norms, dtype, *settings = json.loads(description)
+    (kind, *fields), norms, dtype, backend, recording, peers = json.loads(description)
     schedule: Schedule
     if kind == "stem":
         schedule = Stem(*(Window(*map(tuple, window)) for window in fields))
+    elif kind == "norm":
+        schedule = NormRelu(*fields)
     else:
         schedule = Stage(fields[0], tuple(map(Layer._make, fields[1])), *fields[2:])
     dtype = getattr(torch, dtype.removeprefix("torch."))
-    return Job(schedule, tuple(map(NormSettings._make, norms)), dtype, *settings)
+    norms = tuple(map(NormSettings._make, norms))
+    return Job(schedule, norms, dtype, backend, recording, peers and Peers(*peers))
 
 
 @torch.library.custom_op("memdense::forward", mutates_args=())
@@ -176,7 +185,7 @@ _forward.register_autograd(_differentiate, setup_context=_set_up)
 
 @torch.library.custom_op("memdense::update_running", mutates_args=("buffers", "counters"))
 def _update(
-    trackers: str,
+    description: str,
     widths: list[int],
     rows: int,
     statistics: Tensor,
@@ -189,5 +198,6 @@ def _update(
             "two BatchNorms keep their running statistics in the same memory, which memdense "
             "cannot compile; give both the same tensor, or give each its own"
         )
-    decoded = list(map(Tracker._make, json.loads(trackers)))
-    update_running(decoded, widths, rows, statistics, buffers, counters)
+    trackers, peers = json.loads(description)
+    decoded = list(map(Tracker._make, trackers))
+    update_running(decoded, widths, rows, statistics, buffers, counters, peers and Peers(*peers))

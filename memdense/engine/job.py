@@ -13,6 +13,7 @@ from torch import Tensor
 from .ops.backends import Backend, select_ops
 from .ops.base import Ops
 from .ops.operands import NormGrads
+from .ops.peers import Peers
 from .schedules.base import Gradients, Operands, Outline, Schedule, outline_of
 from .statistics import NormSettings, fill_from_running, norms_over, statistics_outline
 
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     dtype: torch.dtype  # That of its convolutions.
     backend: Backend
     recording: bool  # Whether a backward pass may follow.
+    peers: Peers | None
 
     @property
     def infers(self) -> bool:
@@ -59,7 +61,8 @@ class Job(NamedTuple):
     def operands(self, saved: Saved, ops: Ops | None = None) -> Operands:
         """Without `ops` to prepare the filters, autograd can follow their cast."""
         filters, weights, biases = self.split(saved.parameters)
-        norms = norms_over(saved.statistics.contiguous(), weights, biases, self.norms, self.infers)
+        statistics = saved.statistics.contiguous()
+        norms = norms_over(statistics, weights, biases, self.norms, self.infers, self.peers)
         cast = ops.cast_filters(filters, self.dtype) if ops else [f.to(self.dtype) for f in filters]
         return Operands(cast, norms, saved.masks)
 

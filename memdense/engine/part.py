@@ -7,11 +7,16 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from . import custom_ops, node
+from .guards import ORDINARY_TYPES
 from .job import Job
 from .ops.backends import Backend
+from .ops.peers import Peers
 from .running import Tracker, update_running
-from .schedules.base import Outline, Schedule
+from .schedules.base import Outline, Schedule, outline_of
+from .schedules.stem import Stem
 from .statistics import NormSettings
+
+_Form = tuple[torch.memory_format, torch.dtype]
 
 
 class Weights:
@@ -26,6 +31,8 @@ class Weights:
         self.trackers: list[Tracker] = []
         self.tracked: list[Tensor] = []  # A mean and a variance for each tracker.
         self.counters: list[Tensor] = []
+        self.group: str | None = None  # The process group that the batch is spread over.
+        self.frozen_dtype: torch.dtype | None = None  # A frozen norm widens its result to this.
 
     def parameters(self) -> list[Tensor]:
         return self.filters + self.weights + self.biases
@@ -50,35 +57,54 @@ class Part:
         `x` and the output are `[batch, channels, *positions]`; the output is stored channels-last.
         """
         weights, rows = self.weights, self.schedule.rows(self.input)
-        if rows == 1 and any(norm.from_batch for norm in weights.norms):
+        if rows == 1 and not weights.group and any(norm.from_batch for norm in weights.norms):
             raise ValueError(
                 "batch statistics need more than 1 value per channel, which an input of shape "
                 f"{tuple(x.shape)} does not give; use a larger batch or input, or eval mode"
             )
+        # Other processes wait for this one even if its batch is empty, so it makes up an image.
+        if empty := x.shape[0] == 0:
+            x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        peers = None if weights.group is None else Peers(weights.group, counted=not empty)
         compiling = torch.compiler.is_compiling()
         run = custom_ops.run if compiling else node.run
-        parameters = weights.parameters()
+        parameters, x = weights.parameters(), x.movedim(1, -1)
         recording = torch.is_grad_enabled() and any(t.requires_grad for t in [x, *parameters])
-        job = Job(self.schedule, tuple(weights.norms), self.dtype, self.backend, recording)
-        masks = self.schedule.draw_masks(self.input)
-        output, statistics = run(job, x.movedim(1, -1), parameters, weights.running, masks)
+        job = Job(self.schedule, tuple(weights.norms), self.dtype, self.backend, recording, peers)
+        masks = self.schedule.draw_masks(outline_of(x))
+        output, statistics = run(job, x, parameters, weights.running, masks)
         if weights.trackers:
             update = custom_ops.run_update if compiling else update_running
             widths = [weight.shape[0] for weight in weights.weights]
-            update(weights.trackers, widths, rows, statistics, weights.tracked, weights.counters)
-        return output.movedim(-1, 1)
+            tracked, counters = weights.tracked, weights.counters
+            update(weights.trackers, widths, rows, statistics, tracked, counters, peers)
+        return (output[:0] if empty else output).movedim(-1, 1)
 
-    def plain_format(self, input_format: torch.memory_format) -> torch.memory_format:
-        """The layout in which the plain modules would return the output."""
-        if input_format == torch.contiguous_format and self.final_filters is not None:
-            return suggest_memory_format(self.final_filters)
-        return input_format
+    def plain_form(self, given: _Form) -> _Form:
+        """The form in which the plain modules would return the output, for an input in `given`."""
+        layout, dtype = given
+        if self.final_filters is not None:
+            if layout == torch.contiguous_format:
+                layout = suggest_memory_format(self.final_filters)
+            widened = self.weights.frozen_dtype if isinstance(self.schedule, Stem) else None
+            dtype = torch.promote_types(self.dtype, widened or self.dtype)
+        # Whether torch's 3-D operators keep this layout depends on the device and the size.
+        if layout == torch.channels_last_3d and self.weights.filters:
+            layout = torch.contiguous_format
+        return layout, dtype
 
 
 def run_parts(parts: list[Part], x: Tensor) -> Tensor:
-    """Parts hand each other channels-last tensors. The last output has the plain layout."""
-    layout = suggest_memory_format(x)
+    """Parts hand each other channels-last tensors. The last output has the plain form."""
+    if type(x) not in ORDINARY_TYPES:
+        # A subclass labels the result as it would that of any other function.
+        def unlabelled(x: Tensor) -> Tensor:
+            return run_parts(parts, x.as_subclass(Tensor))
+
+        labelled: Tensor = type(x).__torch_function__(unlabelled, (type(x),), (x,), {})
+        return labelled
+    form = suggest_memory_format(x), x.dtype
     for part in parts:
-        layout = part.plain_format(layout)
+        form = part.plain_form(form)
         x = part.run(x)
-    return x.contiguous(memory_format=layout)
+    return x.contiguous(memory_format=form[0]).to(form[1])

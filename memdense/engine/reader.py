@@ -10,22 +10,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..stock import has_global_hooks, is_reached_into, is_stock_class
-from ..window import both_axes
+from ..dimensions import KINDS, Conv
+from ..stock import Inspector
+from ..window import per_axis
 from .guards import ORDINARY_TYPES
+from .known import NORMS, NormKind, full_name
+from .obstacle import Obstacle, Unfusable, reached_into, require, with_article, wrong_kind
 from .ops.operands import accumulator_dtype
 from .part import Weights
+from .pieces import Named
 from .running import Tracker
 from .schedules.base import Outline
 from .statistics import NormSettings
+from .sync import group_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _MISMATCH = "does not match its input's type, device or width"
-
-
-class Unfusable(Exception):
-    """The engine cannot prove that it gives what these modules give. The message says why."""
+_USUAL_NORM = NormKind(axes=None)
 
 
 def _tensors(
@@ -40,22 +42,55 @@ class Reader:
 
     def __init__(self, x: Outline, dtype: torch.dtype) -> None:
         self.weights = Weights()
-        self.x, self.dtype = x, dtype
+        self.x, self.dtype, self.axes = x, dtype, len(x.shape) - 2
+        self.name = ""  # Of the module that was taken last.
+        self._calls: list[Named] = []  # The next one is the last.
         self._norm_dtypes = (dtype, accumulator_dtype(dtype))
         autocast = torch.is_autocast_enabled(x.device.type)
         self._filter_dtypes = self._norm_dtypes if autocast else (dtype,)
         self._compiling = torch.compiler.is_compiling()
-        self._stock_classes: set[type] = set()
+        self._inspector = Inspector()
         self._buffers: set[object] = set()
+        self._batch_norms = 0
 
-    def exactly(self, kind: type[ModuleT], name: str, module: nn.Module | None) -> ModuleT:
-        if type(module) is not kind:
-            raise Unfusable(f"{name} is a {type(module).__name__}, not a {kind.__name__}")
-        if kind not in self._stock_classes and is_stock_class(kind) and not has_global_hooks():
-            self._stock_classes.add(kind)
-        if kind not in self._stock_classes or is_reached_into(module):
-            raise Unfusable(f"{name} has a hook or a replaced forward")
+    def start(self, calls: Sequence[Named]) -> None:
+        self._calls = list(calls)[::-1]
+
+    def has_more(self) -> bool:
+        calls = self._calls
+        while calls and type(calls[-1][1]) is nn.Identity:
+            self._pop()
+        return len(calls) > 0
+
+    def finish(self) -> None:
+        if self.has_more():
+            name, module = self._calls[-1]
+            complaint = f"is {with_article(type(module).__name__)} where nothing should follow"
+            raise Unfusable(Obstacle(name, complaint))
+
+    def _pop(self) -> nn.Module:
+        self.name, module = self._calls.pop()
+        if module is not None and not self._inspector.is_stock(module):
+            raise Unfusable(reached_into(self.name, module))
         return module
+
+    def _next(self, wanted: type[nn.Module]) -> nn.Module:
+        calls = self._calls
+        if not calls:
+            raise Unfusable(Obstacle(self.name, f"has no {wanted.__name__} after it"))
+        module = self._pop()
+        # As timm's norms have one before their activation.
+        skipped = type(module) is nn.Identity and len(calls) > 0 and type(calls[-1][1]) is wanted
+        return self._pop() if skipped else module
+
+    def take(self, kind: type[ModuleT]) -> ModuleT:
+        module = self._next(kind)
+        if type(module) is not kind:
+            raise Unfusable(wrong_kind(self.name, module, kind.__name__))
+        return module
+
+    def require(self, condition: bool, complaint: str) -> None:
+        require(condition, self.name, complaint)
 
     def _usable(self, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
         return (
@@ -66,46 +101,71 @@ class Reader:
             and (self._compiling or not tensor.is_neg())  # An operator's call resolves it.
         )
 
-    def conv(
-        self, name: str, module: nn.Module | None, channels: int
-    ) -> tuple[nn.Conv2d, torch.Size]:
+    def conv(self, channels: int) -> tuple[Conv, torch.Size]:
         """The convolution, and the shape of its filters."""
-        conv = self.exactly(nn.Conv2d, name, module)
+        conv = self.take(KINDS[self.axes].conv)
         filters, bias = _tensors(conv, conv._parameters, "weight", "bias")
         assert filters is not None
-        if bias is not None or conv.groups != 1:
-            raise Unfusable(f"{name} is grouped" if bias is None else f"{name} has a bias")
-        if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
-            raise Unfusable(f"{name} does not pad with a given number of zeros")
+        if bias is not None:
+            raise Unfusable(Obstacle(self.name, "has a bias", "build it with bias=False"))
+        if conv.groups != 1 or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+            raise Unfusable(Obstacle(self.name, "is grouped, or not padded by a number of zeros"))
         shape = filters.shape if self._usable(filters, self._filter_dtypes) else torch.Size()
-        if len(shape) != 4 or shape[0] == 0 or shape[1] != channels:
-            raise Unfusable(f"{name} {_MISMATCH}")
+        if len(shape) != self.axes + 2 or shape[0] == 0 or shape[1] != channels:
+            raise Unfusable(Obstacle(self.name, _MISMATCH))
         self.weights.filters.append(filters)
         return conv, shape
 
-    def size_keeping_conv(self, name: str, module: nn.Module | None, channels: int) -> torch.Size:
-        conv, shape = self.conv(name, module, channels)
-        _, _, lines, columns = shape
+    def size_keeping_conv(self, channels: int) -> torch.Size:
+        conv, shape = self.conv(channels)
+        size, ones = tuple(shape)[2:], (1,) * self.axes
         steps: tuple[Any, ...] = (conv.stride, conv.dilation, conv.padding)
-        usual = ((1, 1), (1, 1), (lines // 2, columns // 2))
-        if lines * columns % 2 == 0 or (steps != usual and tuple(map(both_axes, steps)) != usual):
-            raise Unfusable(f"{name} is strided, dilated or padded unusually")
+        # An even side has no such padding.
+        usual = (ones, ones, tuple([side // 2 if side % 2 else -1 for side in size]))
+        if steps != usual and tuple([per_axis(step, self.axes) for step in steps]) != usual:
+            raise Unfusable(Obstacle(self.name, "is strided, dilated or padded unusually"))
         return shape
 
-    def norm(self, name: str, module: nn.Module | None, channels: int) -> None:
-        norm = self.exactly(nn.BatchNorm2d, name, module)
+    def norm(self, channels: int) -> None:
+        usual = KINDS[self.axes].norm
+        norm: Any = self._next(usual)
+        name = self.name
+        kind = _USUAL_NORM if type(norm) is usual else NORMS.get(full_name(type(norm)))
+        if kind is None or (kind.axes is not None and kind.axes != self.axes):
+            raise Unfusable(wrong_kind(name, norm, usual.__name__))
+        if kind.activates:
+            inner = [(child, norm._modules.get(child)) for child in ("act", "drop")]
+            self._calls += [(f"{name}.{child}", module) for child, module in inner]
         weight, bias = _tensors(norm, norm._parameters, "weight", "bias")
         mean, var = _tensors(norm, norm._buffers, "running_mean", "running_var")
+        if kind.frozen:
+            self.add_norm(name, channels, (weight, bias, mean, var), False, None, norm.eps)
+            self.weights.frozen_dtype = norm.weight.dtype
+            return
         # The rules of `BatchNorm2d.forward` for which buffers it passes on.
         from_batch, batches = norm.training or (mean is None and var is None), None
         if norm.training and not norm.track_running_stats:
             mean = var = None
         elif norm.training:
             if mean is None:
-                raise Unfusable(f"{name} tracks statistics without buffers")
+                raise Unfusable(Obstacle(name, "tracks statistics without buffers"))
             (batches,) = _tensors(norm, norm._buffers, "num_batches_tracked")
+        if from_batch:
+            self._join(group_of(norm) if kind.synced else None)
         vectors = (weight, bias, mean, var)
         self.add_norm(name, channels, vectors, from_batch, norm.momentum, norm.eps, batches)
+
+    def norm_relu(self, channels: int) -> None:
+        self.norm(channels)
+        self.take(nn.ReLU)
+
+    def _join(self, group: str | None) -> None:
+        """A channel is measured once, so all the norms of a part must mean one batch."""
+        if self._batch_norms and group != self.weights.group:
+            complaint = "is synchronised with other processes than the norm before it"
+            raise Unfusable(Obstacle(self.name, complaint, "give all norms one process group"))
+        self.weights.group = group
+        self._batch_norms += 1
 
     def add_norm(
         self,
@@ -123,13 +183,13 @@ class Reader:
             if vector is not None and not (
                 self._usable(vector, dtypes) and vector.shape == shape and vector.is_contiguous()
             ):
-                raise Unfusable(f"{name} {_MISMATCH}")
+                raise Unfusable(Obstacle(name, _MISMATCH))
         if not eps > 0:
-            raise Unfusable(f"{name} has an eps that is not positive")
+            raise Unfusable(Obstacle(name, "has an eps that is not positive"))
         weight, bias, mean, var = vectors
         if not from_batch or mean is not None or var is not None:
             if mean is None or var is None or mean.requires_grad or var.requires_grad:
-                raise Unfusable(f"{name} lacks running statistics or trains them")
+                raise Unfusable(Obstacle(name, "lacks running statistics or trains them"))
             self._claim(name, (mean, var) if batches is None else (mean, var, batches))
             if from_batch:
                 momentum = None if momentum is None else float(momentum)
@@ -150,5 +210,5 @@ class Reader:
         for buffer in buffers:
             key = buffer if self._compiling else buffer.data_ptr()
             if key in self._buffers:
-                raise Unfusable(f"{name} shares statistics with another norm")
+                raise Unfusable(Obstacle(name, "shares statistics with another norm"))
             self._buffers.add(key)

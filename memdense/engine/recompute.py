@@ -6,7 +6,7 @@ and below that peak there is room for some of their bottlenecks.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -68,7 +68,9 @@ def choose_kept(parts: Sequence[Part], modes: Sequence[Recompute], input_trains:
 
 def _footprints(stages: Sequence[tuple[Part, Stage]]) -> list[_Footprint]:
     # A compiled graph serves many batch sizes, so there the choice must hold for the largest.
-    per_position = 0.0 if torch.compiler.is_compiling() else 1 / prod(stages[0][0].input.shape[:-1])
+    positions = (
+        inf if torch.compiler.is_compiling() else max(prod(stages[0][0].input.shape[:-1]), 1)
+    )
     footprints, share = [], 1.0
     for part, stage in stages:
         filters, element = part.weights.filters, share * part.dtype.itemsize
@@ -80,8 +82,8 @@ def _footprints(stages: Sequence[tuple[Part, Stage]]) -> list[_Footprint]:
         growth = (stage.width - stage.input_width) / max(len(stage.layers), 1) * element
         working = buffer + 2 * max([0.0, *bottlenecks]) + growth
         gradients = sum(f.numel() * f.dtype.itemsize for f in filters if f.requires_grad)
-        footprints.append(_Footprint(buffer, working, gradients * per_position, bottlenecks))
-        share = share / POOL**2 if stage.transition else share
+        footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks))
+        share = share / POOL ** (len(part.input.shape) - 2) if stage.transition else share
     return footprints
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .ops.peers import Peers
 from .statistics import split_norms
 
 
@@ -25,14 +26,18 @@ def update_running(
     statistics: Tensor,
     buffers: Sequence[Tensor],
     counters: Sequence[Tensor],
+    peers: Peers | None,
 ) -> None:
     """Blend batch moments, taken over `rows` values, into a mean and a variance per tracker."""
     if counters:
         torch._foreach_add_(list(counters), 1)
+    if not (rows or peers):
+        return
+    total = peers.total(statistics.new_full((), rows)) if peers else rows
     # The running variance is the unbiased one.
     moments = (
         split_norms(statistics[0], widths),
-        split_norms(statistics[1] * (rows / (rows - 1)), widths),
+        split_norms(statistics[1] * (total / (total - 1)), widths),
     )
     # Native BatchNorm leaves the version counter alone too: a pending backward of an ordinary
     # module may have saved these buffers.

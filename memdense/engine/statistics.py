@@ -1,6 +1,6 @@
 """The one tensor that holds the vectors of all the norms of a part, side by side.
 
-Its rows are the fields of `Norm` from `mean` on.
+Its rows are the fields of `Norm` from `mean` to `shift`.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .ops.operands import Norm, accumulator_dtype
+from .ops.peers import Peers
 from .schedules.base import Outline
 
 _ROWS = 5
@@ -39,6 +40,7 @@ def norms_over(
     biases: Sequence[Tensor],
     settings: Sequence[NormSettings],
     only_applied: bool,
+    peers: Peers | None,
 ) -> list[Norm]:
     """Norms that are `only_applied`, and neither fitted nor differentiated, get empty moments.
 
@@ -48,7 +50,8 @@ def norms_over(
     skipped = _MOMENT_ROWS if only_applied else 0
     rows: list[Sequence[Tensor]] = [[statistics.new_empty(0)] * len(widths)] * skipped
     rows += [row.split_with_sizes(widths) for row in statistics[skipped:, : sum(widths)]]
-    fields = zip(weights, biases, *zip(*settings, strict=True), *rows, strict=True)
+    shared = [peers] * len(widths)
+    fields = zip(weights, biases, *zip(*settings, strict=True), *rows, shared, strict=True)
     return list(map(Norm._make, fields))
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...window import Window
 from . import library
-from .operands import Norm, NormGrads, Pending, Unit, accumulator_dtype
+from .moments import fit_to_peers
+from .operands import Norm, NormGrads, Pending, Unit, accumulator_dtype, row_count
 from .slabs import Slab, cut_slabs, slab_elements
 
 
@@ -56,25 +57,38 @@ class Ops(ABC):
     def settle_gradient(self, pending: Pending, x: Tensor, out: Tensor) -> None:
         """Fill `out`, which may be `pending.values`, with the true gradient of all of `x`."""
 
+    def fit_to_batch(
+        self, norm: Norm, x: Tensor, known: Norm | None = None, copy: Tensor | None = None
+    ) -> None:
+        """`fit_norm` over the whole batch, of which `x` is this process's share."""
+        self.fit_norm(norm, x, known, copy)
+        fit_to_peers(norm, row_count(x), known.width if known else 0)
+
     def norm_relu_gradient(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
         """Fill `out`, which may be `grad`, with the gradient of an `x` that only `norm` reads."""
         pending = Pending.over(out)
         self.norm_relu_backward(grad, x, norm, norm_grads, pending, accumulate=False)
-        self.finish_gradient(pending, x, out, owed=norm.from_batch)
+        self.finish_gradient(pending, x, out, norm)
 
-    def finish_gradient(self, pending: Pending, x: Tensor, out: Tensor, *, owed: bool) -> None:
-        """`settle_gradient`. If no correction is `owed`, it spares `x`, which may not be finite."""
-        if owed:
-            self.settle_gradient(pending, x, out)
-        else:
+    def finish_gradient(self, pending: Pending, x: Tensor, out: Tensor, reader: Norm) -> None:
+        """`settle_gradient` over the whole batch. `reader` uses the batch if any norm of `x` does.
+
+        Where none does, this spares `x`, which may not be finite.
+        """
+        if not reader.from_batch:
             torch.mul(pending.values, 1 / pending.dither, out=out)
+            return
+        if reader.peers:
+            sums = reader.peers.share_of_sums(row_count(x), pending.offset, pending.slope)
+            pending = Pending(pending.values, *sums)
+        self.settle_gradient(pending, x, out)
 
     def activate(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pooled: bool = False
     ) -> Tensor:
-        """`relu(norm(x))` as a new tensor, or if `pooled`, its 2x2 averages."""
+        """`relu(norm(x))` as a new tensor, or if `pooled`, with every side halved."""
         out = x.new_empty(x.shape, dtype=dtype)
         self.norm_relu(x, norm, out)
         return library.average_pool(out) if pooled else out
@@ -179,7 +193,7 @@ class Ops(ABC):
         """
         z = self.norm_relu_conv(x, first, filters)
         if fit:
-            self.fit_norm(second, z)
+            self.fit_to_batch(second, z)
         if keep:
             return self.activate(z, second, z.dtype), z
         self.norm_relu(z, second, out=z)

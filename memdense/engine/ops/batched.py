@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+# By the filters' rank. torch has no such layout for 1-D.
+_CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def to_channels_last(filters: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     dtypes = [dtype] * len(filters)
-    result, _ = _reorder(filters, dtypes, [torch.channels_last] * len(filters))
+    result, _ = _reorder(filters, dtypes, [_CHANNELS_LAST[f.dim()] for f in filters])
     return _copy(result, dtypes, also=set())
 
 

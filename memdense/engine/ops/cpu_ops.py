@@ -109,7 +109,7 @@ class CpuOps(TorchOps):
     ) -> None:
         rows = row_count(x)
         small = rows <= _SMALL_ROWS and x.numel() <= tile_elements(x) // 8
-        if not norm.from_batch or (x.element_size() == 2 and not small):
+        if norm.peers or not norm.from_batch or (x.element_size() == 2 and not small):
             return super().norm_relu_gradient(grad, x, norm, norm_grads, out)
         weight = norm.weight if x.element_size() > 2 else norm.weight.float()
         # On a small `x` torch's kernel does it all. On tiles it can only take the two sums.
@@ -137,8 +137,7 @@ class CpuOps(TorchOps):
 
 
 def _is_matrix(filters: Tensor) -> bool:
-    _, _, lines, columns = filters.shape
-    return lines * columns == 1 and filters.is_contiguous()
+    return filters.shape[2:].numel() == 1 and filters.is_contiguous()
 
 
 def _linear(x: Tensor, matrix: Tensor) -> Tensor:

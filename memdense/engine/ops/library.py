@@ -1,25 +1,19 @@
 """Convolutions and pooling on channels-last tensors, through torch's own operators."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...window import Window
+from .operands import accumulator_dtype
 
 _aten = torch.ops.aten
 
 # Side and stride of a transition's average pooling.
 POOL = 2
-
-
-def _steps(filters: Tensor, window: Window | None) -> Sequence[Sequence[int]]:
-    """Stride, padding and dilation. Without a window, those that keep the input's size."""
-    if window:
-        return window[1:]
-    _, _, lines, columns = filters.shape
-    return (1, 1), (lines // 2, columns // 2), (1, 1)
 
 
 def pooled_size(sides: Sequence[int]) -> list[int]:
@@ -47,39 +41,59 @@ def addressable(x: Tensor) -> Tensor:
 
 
 def _first(x: Tensor) -> Tensor:
-    return x.permute(0, 3, 1, 2)
+    """Channels first. A signal becomes an image of one line: torch would copy it otherwise."""
+    return _as_image(x.movedim(-1, 1))
 
 
-def _last(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous()
+def _as_image(x: Tensor) -> Tensor:
+    return x.unsqueeze(2) if x.dim() == 3 else x
+
+
+def _last(y: Tensor, like: Tensor) -> Tensor:
+    return (y.squeeze(2) if like.dim() == 3 else y).movedim(1, -1).contiguous()
+
+
+def _over_images(window: Window) -> Window:
+    if len(window.size) > 1:
+        return window
+    return Window(
+        (1, *window.size), (1, *window.stride), (0, *window.padding), (1, *window.dilation)
+    )
+
+
+def _steps(filters: Tensor, window: Window | None) -> Sequence[Sequence[int]]:
+    """Stride, padding and dilation. Without a window, those that keep the input's size."""
+    if window:
+        return _over_images(window)[1:]
+    return (1,), [side // 2 for side in filters.shape[2:]], (1,)
 
 
 def convolve(x: Tensor, filters: Tensor, window: Window | None = None) -> Tensor:
     # A 1x1 is a matrix product, but as a convolution it follows the plain model's TF32 switch.
+    filters = _as_image(filters)
     stride, padding, dilation = _steps(filters, window)
     return _last(
-        torch.convolution(_first(x), filters, None, stride, padding, dilation, False, (0,), 1)
+        torch.convolution(_first(x), filters, None, stride, padding, dilation, False, (0,), 1), x
     )
 
 
 def _convolve_backward(
     grad: Tensor, x: Tensor, filters: Tensor, window: Window | None, wanted: tuple[bool, bool]
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor]:
+    filters = _as_image(filters)
     steps = _steps(filters, window)
-    results: tuple[Tensor, ...] = _aten.convolution_backward.default(
+    input_grad, filter_grad, _ = _aten.convolution_backward.default(
         _first(grad), _first(x), filters, None, *steps, False, (0,), 1, (*wanted, False)
     )
-    return results
+    return input_grad, filter_grad.squeeze(2) if wanted[1] and x.dim() == 3 else filter_grad
 
 
 def gradients(
     grad: Tensor, x: Tensor, filters: Tensor, filters_wanted: bool, window: Window | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of a convolution's input and filters. The first needs only the shape of `x`."""
-    input_grad, filter_grad, _ = _convolve_backward(
-        grad, x, filters, window, (True, filters_wanted)
-    )
-    return _last(input_grad), filter_grad if filters_wanted else None
+    input_grad, filter_grad = _convolve_backward(grad, x, filters, window, (True, filters_wanted))
+    return _last(input_grad, x), filter_grad if filters_wanted else None
 
 
 def filter_gradient(
@@ -88,26 +102,45 @@ def filter_gradient(
     return _convolve_backward(grad, x, filters, window, (False, True))[1]
 
 
+def _taps(x: Tensor) -> list[Tensor]:
+    """A view for each place in the pooling's window. An odd side loses its last position."""
+    size = pooled_size(x.shape[1:-1])
+    axes = [[slice(start, side * POOL, POOL) for start in range(POOL)] for side in size]
+    return [x[:, *tap] for tap in product(*axes)]
+
+
 def average_pool(x: Tensor) -> Tensor:
-    return _last(F.avg_pool2d(_first(x), POOL))
+    if x.dim() == 4:
+        return _last(F.avg_pool2d(_first(x), POOL), x)
+    # torch's 3-D pooling would copy the channels to the front, and takes no 16-bit CPU tensors.
+    taps = _taps(x)
+    total = x.new_zeros(taps[0].shape, dtype=accumulator_dtype(x.dtype))
+    for tap in taps:
+        total.add_(tap, alpha=1 / len(taps))
+    return total.to(x.dtype)
 
 
 def average_pool_backward(grad: Tensor, shape: Sequence[int]) -> Tensor:
-    size, like = [POOL, POOL], grad.new_empty(shape)
-    return _last(
-        _aten.avg_pool2d_backward(_first(grad), _first(like), size, size, [0, 0], False, True, None)
-    )
+    out = grad.new_empty(shape)
+    if out.dim() == 4:
+        steps = ([POOL, POOL], [POOL, POOL], [0, 0], False, True, None)
+        return _last(_aten.avg_pool2d_backward(_first(grad), _first(out), *steps), out)
+    taps = _taps(out.zero_())
+    for tap in taps:
+        torch.div(grad, len(taps), out=tap)
+    return out
 
 
 def max_pool(x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     """The maxima, and their positions in the form that `max_pool_backward` takes."""
-    maxima, positions = _aten.max_pool2d_with_indices(_first(x), *window)
-    return _last(maxima), positions
+    pool = _aten.max_pool3d_with_indices if x.dim() == 5 else _aten.max_pool2d_with_indices
+    maxima, positions = pool(_first(x), *_over_images(window))
+    return _last(maxima, x), positions
 
 
 def max_pool_backward(grad: Tensor, like: Tensor, positions: Tensor, window: Window) -> Tensor:
-    return _last(
-        _aten.max_pool2d_with_indices_backward(
-            _first(grad), _first(like), *window, False, positions
-        )
-    )
+    backward = _aten.max_pool2d_with_indices_backward
+    if like.dim() == 5:
+        backward = _aten.max_pool3d_with_indices_backward
+    spread = backward(_first(grad), _first(like), *_over_images(window), False, positions)
+    return _last(spread, like)

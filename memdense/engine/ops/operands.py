@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .peers import Peers
+
 # A 16-bit gradient already lies on the grid it would be rounded to, and the batch correction is
 # usually under half a step of that grid, so rounding would drop the correction from every element.
 # Stored times this factor and divided by it later, the gradient falls between grid points, and the
@@ -49,10 +51,14 @@ class Norm(NamedTuple):
     inverse_std: Tensor
     scale: Tensor
     shift: Tensor
+    peers: Peers | None = None  # Whose batches it also normalises by.
 
     @property
     def width(self) -> int:
         return self.weight.shape[0]
+
+    def channels(self, index: slice) -> "Norm":
+        return Norm._make(field[index] if isinstance(field, Tensor) else field for field in self)
 
 
 class NormGrads(NamedTuple):
@@ -60,6 +66,9 @@ class NormGrads(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+    def channels(self, index: slice) -> "NormGrads":
+        return NormGrads(self.weight[index], self.bias[index])
 
 
 class Unit(NamedTuple):

@@ -8,7 +8,8 @@ from torch import Tensor
 import memdense_kernels as kernels
 
 from .base import Ops
-from .operands import Norm, Pending, Unit, accumulator_dtype, as_rows
+from .moments import fit_to_peers
+from .operands import Norm, NormGrads, Pending, Unit, accumulator_dtype, as_rows, row_count
 from .triton_ops import TritonOps, pending_rows
 
 
@@ -39,10 +40,12 @@ class ProductOps(TritonOps):
         if fit and (keep or 2 * channels > 3 * width):
             z_rows = active_rows if z_rows is None else z_rows
             kernels.norm_relu_product(*operands, z=z_rows)
+            fit_to_peers(second, row_count(x))
             kernels.norm_relu(z_rows, second, active_rows)
             return active, z
         if fit:
             kernels.norm_relu_product(*operands)
+            fit_to_peers(second, row_count(x))
         kernels.norm_relu_product(*operands, z=z_rows, active=active_rows)
         return active, z
 
@@ -63,11 +66,14 @@ class ProductOps(TritonOps):
             filter_grad = torch.empty_like(filters, dtype=accumulator_dtype(filters.dtype))
         grad, z = as_rows(grad), as_rows(z)
         kernels.norm_relu_backward(grad, z, second.norm, second.norm_grads)
+        sums, peers = second.norm_grads, second.norm.peers
+        if peers and second.norm.from_batch:
+            sums = NormGrads(*peers.share_of_sums(row_count(z), *sums))
         kernels.norm_relu_product_backward(
             self.card,
             grad,
             z,
-            (second.norm, second.norm_grads),
+            (second.norm, sums),
             as_rows(x),
             (first.norm, first.norm_grads),
             filters.view(width, channels),

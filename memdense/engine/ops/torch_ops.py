@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import library
 from .base import Ops
+from .moments import fit_to_moments, merge_moments
 from .operands import Norm, NormGrads, Pending, as_rows, row_count
 from .slabs import even_cuts, tile_elements
 
@@ -45,13 +46,10 @@ def _measure(x: Tensor, mean: Tensor, var: Tensor) -> None:
     means, variances = mean.new_empty(2, len(tiles), mean.shape[0])
     for (tile,), tile_mean, tile_var in zip(tiles, means, variances, strict=True):
         _measure_tile(tile, tile_mean, tile_var)
-    # Chan's formula. Only the last tile may be shorter than the first.
+    # Only the last tile may be shorter than the first.
     shares = mean.new_full((len(tiles), 1), row_count(tiles[0][0]) / row_count(x))
     shares[-1].fill_(row_count(tiles[-1][0]) / row_count(x))
-    distances = means - means[0]
-    miss = (distances * shares).sum(0)
-    torch.add(means[0], miss, out=mean)
-    torch.sum(variances.add_(distances.sub_(miss).square_()).mul_(shares), 0, out=var)
+    merge_moments(means, variances, shares, mean, var)
 
 
 def _measure_tile(tile: Tensor, mean: Tensor, var: Tensor) -> None:
@@ -107,9 +105,7 @@ class TorchOps(Ops):
             torch.cat((known.var, var), out=norm.var)
         else:
             _measure(x, norm.mean, norm.var)
-        torch.add(norm.var, norm.eps, out=norm.inverse_std).rsqrt_()
-        torch.mul(norm.weight, norm.inverse_std, out=norm.scale)
-        torch.addcmul(norm.bias, norm.mean, norm.scale, value=-1, out=norm.shift)
+        fit_to_moments(norm)
 
     def norm_relu(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         for tile, out_tile in row_tiles(x, out):

@@ -22,7 +22,7 @@ def pending_rows(pending: Pending) -> Pending:
 
 
 def _pooling(x: Tensor, window: Window) -> kernels.Pooling | None:
-    """`window` over `x`, if the kernels take it: small, square and not dilated."""
+    """`window` over `x`, if the kernels take it: 2-D, small, square and not dilated."""
     (side, *_), (stride, *_), (padding, *_), _ = window
     square = Window((side, side), (stride, stride), (padding, padding), (1, 1))
     if window != square or side > _WIDEST_WINDOW:
@@ -89,7 +89,7 @@ class TritonOps(Ops):
     def norm_relu_max_pool_gradient(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, window: Window
     ) -> Tensor:
-        if not (pooling := _pooling(x, window)):
+        if norm.peers or not (pooling := _pooling(x, window)):
             return super().norm_relu_max_pool_gradient(grad, x, norm, norm_grads, window)
         rows = as_rows(x)
         kernels.norm_relu_max_pool_backward(as_rows(grad), rows, norm, norm_grads, pooling, rows)
@@ -98,7 +98,7 @@ class TritonOps(Ops):
     def slabs(self, x: Tensor, filters: Tensor, *, pooled: bool) -> list[Slab]:
         # These kernels pool as they read, so their temporaries are smaller by the window's area.
         pool = library.POOL if pooled else 1
-        return cut_slabs(x, filters, pool, slab_elements(x) * pool * pool)
+        return cut_slabs(x, filters, pool, slab_elements(x) * pool ** (x.dim() - 2))
 
     def cast_filters(self, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         # cuDNN would reorder any other layout in every call.

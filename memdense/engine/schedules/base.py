@@ -109,10 +109,16 @@ class KeepsInput:
         return kept[0]
 
 
-def differentiable_norm_relu(x: Tensor, norm: Norm) -> Tensor:
-    mean, var = (None, None) if norm.from_batch else (norm.mean, norm.var)
+def differentiable_norm(x: Tensor, norm: Norm) -> Tensor:
     weight, bias = norm.weight.to(norm.mean.dtype), norm.bias.to(norm.mean.dtype)
+    if norm.from_batch and norm.peers:
+        rows = x.flatten(0, -2).to(norm.mean.dtype)
+        count = norm.peers.total(rows.new_full((), len(rows)))
+        centred = rows - norm.peers.total(rows.sum(0)) / count
+        spread = norm.peers.total(centred.square().sum(0)) / count + norm.eps
+        return (centred * spread.rsqrt() * weight + bias).to(x.dtype).view(x.shape)
+    mean, var = (None, None) if norm.from_batch else (norm.mean, norm.var)
     # On a CPU the channels-last kernel is less accurate than the one the plain model would use.
     x = x.movedim(-1, 1).contiguous()
     normed = F.batch_norm(x, mean, var, weight, bias, norm.from_batch, 0.0, norm.eps)
-    return normed.relu().movedim(1, -1)
+    return normed.movedim(1, -1)

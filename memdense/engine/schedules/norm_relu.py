@@ -1,17 +1,21 @@
 """BatchNorm + ReLU alone, keeping only its input."""
 
 from collections.abc import Sequence
-from math import prod
+from dataclasses import dataclass
+from math import inf, prod
 
 import torch
 from torch import Tensor
 
 from ..ops.base import Ops
 from ..ops.library import addressable
-from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm_relu
+from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm
 
 
+@dataclass(frozen=True)
 class NormRelu(KeepsInput):
+    rectified: bool = True  # False leaves the ReLU out.
+
     def results(self, x: Outline, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Outline]:
         return [x]
 
@@ -21,8 +25,10 @@ class NormRelu(KeepsInput):
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
         x, (norm,) = addressable(x), operands.norms
         if norm.from_batch:
-            ops.fit_norm(norm, x)
-        return [ops.activate(x, norm, x.dtype)]
+            ops.fit_to_batch(norm, x)
+        if self.rectified:
+            return [ops.activate(x, norm, x.dtype)]
+        return [torch.addcmul(norm.shift, x, norm.scale, out=x.new_empty(x.shape))]
 
     def backward(
         self,
@@ -34,9 +40,12 @@ class NormRelu(KeepsInput):
     ) -> Tensor | None:
         assert grads[0] is not None
         grad, x = addressable(grads[0]), addressable(kept[0])
-        input_grad = x.new_empty(x.shape)
-        ops.norm_relu_gradient(grad, x, operands.norms[0], out.norms[0], out=input_grad)
+        input_grad, (norm,) = x.new_empty(x.shape), operands.norms
+        if not self.rectified:  # Backward reads the shift only to see where the ReLU is open.
+            norm = norm._replace(shift=torch.full_like(norm.shift, inf))
+        ops.norm_relu_gradient(grad, x, norm, out.norms[0], out=input_grad)
         return input_grad
 
     def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
-        return (differentiable_norm_relu(x, operands.norms[0]),)
+        normed = differentiable_norm(x, operands.norms[0])
+        return (normed.relu() if self.rectified else normed,)

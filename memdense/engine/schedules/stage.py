@@ -15,7 +15,7 @@ from torch import Tensor
 from ..ops import library
 from ..ops.base import Ops
 from ..ops.operands import Norm, Pending, Unit
-from .base import Gradients, Operands, Outline, differentiable_norm_relu
+from .base import Gradients, Operands, Outline, differentiable_norm
 
 
 class Layer(NamedTuple):
@@ -26,10 +26,17 @@ class Layer(NamedTuple):
     start: int  # It reads the buffer's channels up to here, and writes from here to `stop`.
     stop: int
     drop_rate: float
+    drops_channels: bool  # Whole ones, and not single elements.
 
     @property
     def bottleneck(self) -> bool:
         return self.last != self.first
+
+    def draw_mask(self, x: Outline) -> Tensor:
+        images, *size, _ = x.shape
+        size = [1] * len(size) if self.drops_channels else size
+        mask = x.like([images, *size, self.stop - self.start], torch.bool).empty()
+        return mask.bernoulli_(1 - self.drop_rate)
 
     def drop(self, y: Tensor, keep: Tensor) -> Tensor:
         return y.mul_(keep).mul_(1 / (1 - self.drop_rate) if self.drop_rate < 1 else 0)
@@ -50,11 +57,11 @@ class _Buffer:
         measured = known.width if known else 0
         fit = reader if reader and reader.from_batch else None
         if fit and measured == start and new.is_contiguous():
-            self._ops.fit_norm(fit, new, known, copy=target)
+            self._ops.fit_to_batch(fit, new, known, copy=target)
         else:
             target.copy_(new)
             if fit:
-                self._ops.fit_norm(fit, self.tensor[..., measured:stop], known)
+                self._ops.fit_to_batch(fit, self.tensor[..., measured:stop], known)
         self._filled, self._fitted = stop, fit or known
         return self.tensor[..., :stop]
 
@@ -92,13 +99,7 @@ class Stage:
         return prod(x.shape[:-1])
 
     def draw_masks(self, x: Outline) -> list[Tensor]:
-        return [
-            x.like([*x.shape[:-1], layer.stop - layer.start], torch.bool)
-            .empty()
-            .bernoulli_(1 - layer.drop_rate)
-            for layer in self.layers
-            if layer.drop_rate
-        ]
+        return [layer.draw_mask(x) for layer in self.layers if layer.drop_rate]
 
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
         filters, norms, masks = operands.filters, operands.norms, iter(operands.masks)
@@ -158,12 +159,12 @@ class Stage:
                 pooled=True,
             )
 
-        corrected = any(norm.from_batch for norm in operands.norms)
+        reader = max(operands.norms, key=lambda norm: norm.from_batch)
 
         def settled(channels: slice) -> Tensor:
             x = buffer[..., channels]
             grad = x.new_empty(x.shape)
-            ops.finish_gradient(pending.channels(channels), x, grad, owed=corrected)
+            ops.finish_gradient(pending.channels(channels), x, grad, reader)
             return grad
 
         first_wanted = out.first_wanted()
@@ -200,7 +201,7 @@ class Stage:
         filters, norms, masks = operands.filters, operands.norms, iter(operands.masks)
 
         def norm_relu_conv(y: Tensor, index: int) -> Tensor:
-            active = differentiable_norm_relu(y, norms[index])
+            active = differentiable_norm(y, norms[index]).relu()
             return library.convolve(active.to(filters[index].dtype), filters[index])
 
         for layer in self.layers:

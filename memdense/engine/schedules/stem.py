@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -9,7 +10,15 @@ from torch import Tensor
 from ...window import Window
 from ..ops import library
 from ..ops.base import Ops
-from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm_relu
+from ..ops.slabs import even_cuts
+from .base import Gradients, KeepsInput, Operands, Outline, differentiable_norm
+
+# Up to this many times the stem's output, the convolution's stays below the first block's peak.
+_LARGEST_CONVOLVED = 4
+
+
+def _joined(pieces: list[Tensor], axis: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
 
 @dataclass(frozen=True)
@@ -22,18 +31,23 @@ class Stem(KeepsInput):
         return [x.like([x.shape[0], *size, filters[0].shape[0]], dtype)]
 
     def rows(self, x: Outline) -> int:
-        lines, columns = self.conv.output_size(x.shape[1:-1])
-        return x.shape[0] * lines * columns
+        return x.shape[0] * prod(self.conv.output_size(x.shape[1:-1]))
 
-    def _convolve(self, x: Tensor, filters: Tensor) -> Tensor:
-        return library.convolve(library.pack(x, filters.dtype), filters, self.conv)
+    def _groups(self, width: int) -> list[slice]:
+        """Channels are independent here. The input's size has no say, since peers' may differ."""
+        return even_cuts(width, width * _LARGEST_CONVOLVED // prod(self.pool.stride))
 
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
         (filters,), (norm,), _ = operands
-        y = self._convolve(x, filters)
-        if norm.from_batch:
-            ops.fit_norm(norm, y)
-        return [ops.norm_relu_max_pool(y, norm, self.pool)]
+
+        def pooled(group: slice) -> Tensor:
+            y = library.convolve(library.pack(x, filters.dtype), filters[group], self.conv)
+            own = norm.channels(group)
+            if own.from_batch:
+                ops.fit_to_batch(own, y)
+            return ops.norm_relu_max_pool(y, own, self.pool)
+
+        return [_joined([pooled(group) for group in self._groups(norm.width)], -1)]
 
     def backward(
         self,
@@ -46,16 +60,26 @@ class Stem(KeepsInput):
         assert grads[0] is not None
         (filters,), (norm,), _ = operands
         x = library.pack(kept[0], filters.dtype)
-        grad = ops.norm_relu_max_pool_gradient(
-            library.pack(grads[0]), self._convolve(x, filters), norm, out.norms[0], self.pool
-        )
-        if out.filters_wanted[0]:
-            out.filters[0] = library.filter_gradient(grad, x, filters, self.conv)
-        return (
-            library.gradients(grad, x, filters, False, self.conv)[0] if out.input_wanted else None
-        )
+        filter_grads, input_grad = [], None
+        for group in self._groups(norm.width):
+            grad = ops.norm_relu_max_pool_gradient(
+                library.pack(grads[0][..., group]),
+                library.convolve(x, filters[group], self.conv),
+                norm.channels(group),
+                out.norms[0].channels(group),
+                self.pool,
+            )
+            if out.filters_wanted[0]:
+                filter_grads.append(library.filter_gradient(grad, x, filters[group], self.conv))
+            if out.input_wanted:
+                share = library.gradients(grad, x, filters[group], False, self.conv)[0]
+                input_grad = share if input_grad is None else share.add_(input_grad)
+            del grad
+        if filter_grads:
+            out.filters[0] = _joined(filter_grads, 0)
+        return input_grad
 
     def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
         (filters,), (norm,), _ = operands
-        active = differentiable_norm_relu(self._convolve(x, filters), norm)
-        return (library.max_pool(active, self.pool)[0],)
+        y = library.convolve(library.pack(x, filters.dtype), filters, self.conv)
+        return (library.max_pool(differentiable_norm(y, norm).relu(), self.pool)[0],)

@@ -1,0 +1,99 @@
+"""Making the DenseNets inside any model efficient, by changing the classes of their containers."""
+
+import functools
+from typing import Any, TypeVar, cast, get_args
+
+from torch import nn
+
+from .arguments import require_choice
+from .efficient import (
+    Efficient,
+    EfficientBlock,
+    EfficientDict,
+    EfficientFeatures,
+    EfficientSequence,
+    EfficientTransition,
+    adopt,
+)
+from .engine.known import BLOCKS, TRANSITIONS, full_name
+from .engine.ops.backends import Backend
+from .engine.pieces import Settings
+from .engine.recompute import RECOMPUTE_MODES, Recompute
+from .fallback import Warned
+from .features import Features
+from .layers import Chain, DenseBlock, Transition
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_OWN = {DenseBlock: EfficientBlock, Transition: EfficientTransition, Features: EfficientFeatures}
+
+
+def convert(
+    model: ModuleT, *, backend: Backend | None = None, recompute: Recompute | None = None
+) -> ModuleT:
+    """Make every DenseNet inside `model` memory-efficient, in place, and return `model`.
+
+    It knows the dense blocks of torchvision, timm, MONAI, torchxrayvision and memdense. Parameters,
+    buffers, `state_dict` keys, modes, hooks and attributes stay as they are. `backend` and
+    `recompute` are those of `DenseNet`; left out, they are "auto", or stay as they were set before.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    require_settings(
+        "auto" if backend is None else backend, "auto" if recompute is None else recompute
+    )
+    if not any(map(_is_block, model.modules())):
+        raise ValueError(
+            f"{type(model).__name__} holds no dense block to convert. memdense looked for modules "
+            f"of exactly these classes: {', '.join(BLOCKS)}. For a DenseNet of another class, load "
+            "its state_dict into a memdense model with memdense.load_weights"
+        )
+    warned = Warned()
+    for name, module in model.named_modules():
+        if holds := _holds(module):
+            module.__class__ = _efficient_class(cast(Any, type(module)), holds)
+        if isinstance(module, Efficient):
+            settings = Settings(backend or module.backend, recompute or module.recompute)
+            adopt(module, name and f"{name}.", settings, warned)
+    return model
+
+
+def require_settings(backend: Backend, recompute: Recompute) -> None:
+    require_choice("backend", backend, get_args(Backend))
+    require_choice("recompute", recompute, RECOMPUTE_MODES)
+
+
+def _is_block(module: nn.Module) -> bool:
+    if isinstance(module, Efficient):
+        return module._holds == "block"
+    return full_name(type(module)) in BLOCKS
+
+
+def _holds(module: nn.Module) -> str | None:
+    """What a container that has yet to be converted holds."""
+    name = full_name(type(module))
+    if name in BLOCKS or name in TRANSITIONS:
+        return "block" if name in BLOCKS else "transition"
+    chain = type(module) in (nn.Sequential, Features)
+    return "features" if chain and any(map(_is_block, module.children())) else None
+
+
+@functools.cache
+def _efficient_class(plain: Any, holds: str) -> type[nn.Module]:
+    """A subclass of `plain` under the same name, so that code which looks for either finds it."""
+    if plain in _OWN:
+        return _OWN[plain]
+
+    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        # No import can find this class, so a pickle says how to make it.
+        return _blank, (plain, holds), module.__getstate__()
+
+    listed = issubclass(plain, nn.ModuleDict)
+    mixin, like = (EfficientDict, DenseBlock) if listed else (EfficientSequence, Chain)
+    members = {"_holds": holds, "_call_children": like._call_children, "__reduce_ex__": reduce}
+    return type(plain.__name__, (mixin, plain), members)
+
+
+def _blank(plain: Any, holds: str) -> nn.Module:
+    """Stored pickles call this by name."""
+    return object.__new__(_efficient_class(plain, holds))

@@ -1,0 +1,137 @@
+"""The warning and `memdense.explain` say what happens, and what happens is what they say."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torchvision.models._utils import IntermediateLayerGetter
+
+import memdense
+from memdense import FallbackWarning
+from support import CPU, SMALL, counting_ops, model_pair, step, with_norms
+
+THREE = SMALL | {"block_config": (3, 2)}
+
+
+def hook(module):
+    return module.register_forward_hook(lambda *_: None)
+
+
+def warnings_of(model, steps=3):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(steps):
+            step(model, CPU.images(2, 3, 16, 16))
+    return [str(each.message) for each in caught if each.category is FallbackWarning]
+
+
+def test_a_fallback_warns_once_with_the_module_the_cause_and_the_way_back():
+    _, model = model_pair(CPU)
+    hook(model.features.denseblock2.denselayer1.conv2)
+    (message,) = warnings_of(model)
+    assert message.startswith("features.denseblock2.denselayer1.conv2 has a hook")
+    assert "remove the hook" in message
+    assert warnings_of(model) == []
+    assert warnings_of(copy.deepcopy(model)) == [message]
+
+    model.features.transition1.relu = nn.GELU()
+    (message,) = warnings_of(model)
+    assert message.startswith("features.transition1.relu is a GELU, not a ReLU")
+
+
+@pytest.mark.parametrize("rewrapped", [False, True])
+def test_one_cause_all_over_a_model_is_one_warning(rewrapped):
+    _, model = model_pair(CPU)
+    with_norms(model, lambda norm: nn.GroupNorm(1, norm.num_features))
+    assert len(warnings_of(nn.Sequential(*model.features) if rewrapped else model)) == 1
+    _, model = model_pair(CPU)
+    for module in model.modules():
+        hook(module)
+    assert len(warnings_of(model)) == 1
+
+
+def test_a_fallback_that_costs_no_training_memory_is_silent():
+    _, model = model_pair(CPU)
+    hook(model.features.denseblock1.denselayer1.conv1)
+    x = CPU.images(2, 3, 16, 16)
+    with torch.no_grad():
+        model(x)
+    model.features[:6].requires_grad_(False)
+    assert step(model, x, input_grad=False)["features.norm5.weight.grad"] is not None
+    with pytest.raises(FallbackWarning):
+        step(model, x)
+
+
+def test_an_unknown_tensor_subclass_sees_every_operator():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    _, model = model_pair(CPU)
+    with pytest.warns(FallbackWarning, match="the input is a Watched.*plain torch.Tensor"):
+        model(CPU.images(2, 3, 16, 16).as_subclass(Watched)).sum().backward()
+    assert seen.count(torch.conv2d) == 10
+
+
+def test_an_untouched_model(target):
+    _, model = model_pair(target)
+    names = ["conv0 to pool0", "denseblock1", "transition1", "denseblock2"]
+    expected = tuple((f"features.{name}", "fused", target.backend, None) for name in names)
+    assert memdense.explain(model) == expected
+
+
+def test_the_table_and_the_run_agree():
+    _, model = model_pair(CPU, **THREE)
+    hook(model.features.denseblock1.denselayer2.conv2)
+    hook(model.features.denseblock2)
+    model.features.transition1.pool = nn.MaxPool2d(2)
+    state = copy.deepcopy(model.state_dict())
+    lines = [" ".join(line.split()) for line in str(memdense.explain(model)).splitlines()]
+    assert lines == [
+        "Part Runs Back end, or why it is not fused",
+        "features.conv0 to pool0 fused torch",
+        "features.denseblock1.denselayer1 fused torch",
+        "features.denseblock1.denselayer2 ordinary features.denseblock1.denselayer2.conv2 has a "
+        "hook; to fuse it, remove the hook, or put it on the whole block",
+        "features.denseblock1.denselayer3 fused torch",
+        "features.transition1 recomputed features.transition1.pool is a MaxPool2d, not an "
+        "AvgPool2d; to fuse it, use an AvgPool2d there",
+        "features.denseblock2 fused torch",
+    ]
+    assert all(map(torch.equal, state.values(), model.state_dict().values()))
+    with counting_ops() as counts, torch.no_grad():
+        model(CPU.images(2, 3, 16, 16))
+    assert counts["torch", "bottleneck"] == 4
+
+
+def test_a_hook_on_a_layer_shows_it_the_earlier_maps_so_their_layers_are_recomputed():
+    _, model = model_pair(CPU, **THREE)
+    hook(model.features.denseblock1.denselayer2)
+    rows = memdense.explain(model.features.denseblock1)
+    assert [row[:2] for row in rows] == [
+        ("denselayer1", "recomputed"),
+        ("denselayer2", "ordinary"),
+        ("denselayer3", "fused"),
+    ]
+
+
+def test_bare_blocks_plain_models_and_others():
+    getter = IntermediateLayerGetter(model_pair(CPU)[1].features, {"denseblock2": "out"})
+    assert [row.part for row in memdense.explain(getter)] == [
+        "denseblock1",
+        "transition1",
+        "denseblock2",
+    ]
+    rows = memdense.explain(torchvision.models.DenseNet(**SMALL))
+    assert [(row.route, "memdense.convert" in row.reason) for row in rows] == [
+        ("ordinary", True)
+    ] * 2
+    with pytest.raises(ValueError, match="Linear holds no dense block"):
+        memdense.explain(nn.Linear(2, 2))
