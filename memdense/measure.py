@@ -28,7 +28,11 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    return max(allocation_history(call))
 
+
+def allocation_history(call: Callable[[], object]) -> list[int]:
+    """The bytes that `call` holds on the CPU at its start, and after each allocation or release."""
     with profiler.profile(profile_memory=True, use_kineto=True) as profile:
         # Operator events would outnumber the allocations many times over.
         torch._C._autograd._enable_record_function(False)
@@ -38,7 +42,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
             torch._C._autograd._enable_record_function(True)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return int(max(accumulate((event.nbytes() for event in events), initial=0)))
+    return list(accumulate((event.nbytes() for event in events), initial=0))
 
 
 def median_seconds(

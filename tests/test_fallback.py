@@ -98,6 +98,27 @@ def test_a_patched_class_takes_effect(monkeypatch):
         assert_same(*(step(model, x) for model in model_pair(CPU)))
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "patch", "cause"),
+    [
+        (nn.BatchNorm2d, "forward", nn.Identity.forward, "replaced forward"),
+        (
+            nn.Conv2d,
+            "_conv_forward",
+            lambda m, x, w, b: F.conv2d(x, -w, b, m.stride, m.padding),
+            "replaced forward",
+        ),
+        (F, "relu", F.elu, "functional.relu has been replaced"),
+    ],
+    ids=["torch's own function", "a helper", "a functional"],
+)
+def test_other_patches_take_effect(monkeypatch, owner, name, patch, cause):
+    monkeypatch.setattr(owner, name, patch, raising=False)
+    x = CPU.images(2, 3, 16, 16)
+    with pytest.warns(FallbackWarning, match=cause):
+        assert_same(*(step(model, x) for model in model_pair(CPU)))
+
+
 def test_a_function_mode_takes_effect_and_a_default_device_does_not_stop_fusion():
     class Doubling(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -201,9 +222,21 @@ def exported(model, x, strict=False):
     return program.module()(x.repeat(2, 1, 1, 1))
 
 
+def per_sample_gradients(model, x):
+    def loss(parameters, image):
+        return loss_of(torch.func.functional_call(model, parameters, image[None]))
+
+    grads = torch.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), x)
+    return torch.cat([grad.flatten(1) for grad in grads.values()], 1)
+
+
 TRANSFORMS = {
     "func.grad": lambda model, x: torch.func.grad(lambda x: loss_of(model(x)))(x),
     "vmap": lambda model, x: torch.vmap(model)(x[:, None]),
+    "per-sample gradients": per_sample_gradients,
+    "hessian": lambda model, x: torch.func.hessian(lambda s: loss_of(model(x * s).tanh()))(
+        x[0, 0, 0]
+    ),
     "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),))[1],
     "forward mode": forward_mode,
     "batched grads": lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
