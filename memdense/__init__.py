@@ -6,6 +6,7 @@ from .engine.ops.backends import FallbackWarning
 from .explanation import explain
 from .functional import bn_relu
 from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264, DenseNetBC
+from .weights import load_weights
 
 __all__ = [
     "DenseNet",
@@ -19,4 +20,5 @@ __all__ = [
     "bn_relu",
     "convert",
     "explain",
+    "load_weights",
 ]
