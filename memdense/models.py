@@ -1,18 +1,19 @@
 """The networks of the DenseNet paper, by name."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, TypedDict, Unpack
+from typing import ClassVar, TypedDict, Unpack
 
-from .arguments import positive_int, require_bool, require_choice
+from .arguments import positive_int, require_bool
 from .densenet import DenseNet, StemKind
 from .engine.ops.backends import Backend
 from .engine.recompute import Recompute
-from .weights import load_imagenet
+from .weights import Weights, load_initial_weights
 
 
 class _Options(TypedDict, total=False):
     compression_rate: float
     in_channels: int
+    spatial_dims: int
     efficient: bool
     backend: Backend
     recompute: Recompute
@@ -27,7 +28,8 @@ class _ImageNetModel(DenseNet):
     """A DenseNet whose arguments default to one published network.
 
     `block_config` comes before `growth_rate` here, unlike in `DenseNet`. `weights="imagenet"`
-    downloads torchvision's ImageNet weights. Other keywords are those of `DenseNet`.
+    downloads torchvision's ImageNet weights, and a path loads that file as `load_weights` does.
+    Other keywords are those of `DenseNet`.
     """
 
     _depth: ClassVar[int]
@@ -44,10 +46,9 @@ class _ImageNetModel(DenseNet):
         drop_rate: float = 0,
         num_classes: int = 1000,
         *,
-        weights: Literal["imagenet"] | None = None,
+        weights: Weights | None = None,
         **options: Unpack[_ImageNetOptions],
     ) -> None:
-        require_choice("weights", weights, (None, "imagenet"))
         super().__init__(
             self._growth_rate if growth_rate is None else growth_rate,
             self._block_config if block_config is None else block_config,
@@ -57,8 +58,8 @@ class _ImageNetModel(DenseNet):
             num_classes,
             **options,
         )
-        if weights:
-            load_imagenet(self, self._depth)
+        if weights is not None:
+            load_initial_weights(self, weights, f"DenseNet{self._depth}")
 
 
 class DenseNet121(_ImageNetModel):
@@ -96,8 +97,8 @@ class DenseNetBC(DenseNet):
     """The paper's CIFAR networks: a 3x3 stem and three equal blocks, `depth` layers in all.
 
     `bottleneck=False` gives DenseNet-C, and with `compression_rate=1` the basic DenseNet. The stem
-    has twice `growth_rate` channels with bottlenecks and 16 without. Other keywords are those of
-    `DenseNet`.
+    has twice `growth_rate` channels with bottlenecks and 16 without. `weights` is a file to load as
+    `load_weights` does. Other keywords are those of `DenseNet`.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class DenseNetBC(DenseNet):
         drop_rate: float = 0,
         num_classes: int = 10,
         bottleneck: bool = True,
+        weights: Weights | None = None,
         **options: Unpack[_Options],
     ) -> None:
         require_bool("bottleneck", bottleneck)
@@ -126,6 +128,8 @@ class DenseNetBC(DenseNet):
             stem="cifar",
             **options,
         )
+        if weights is not None:
+            load_initial_weights(self, weights, "DenseNetBC")
 
 
 def _layers_per_block(depth: int, bottleneck: bool) -> int:

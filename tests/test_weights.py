@@ -1,10 +1,13 @@
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
 import torchvision
 from skimage import data
 
 import memdense
-from support import assert_same, run_python
+from support import assert_same, randomise_norms, run_python
 
 needs_weights = pytest.mark.usefixtures("imagenet_weights")
 
@@ -25,6 +28,7 @@ def test_recognises_photographs_and_loads_into_torchvision():
 
 
 @needs_weights
+@pytest.mark.filterwarnings("error:the backbone is loaded")
 def test_a_grey_model_with_a_new_head_keeps_the_backbone():
     colour = memdense.DenseNet121(weights="imagenet").double().eval()
     grey = memdense.DenseNet121(weights="imagenet", in_channels=1, num_classes=14).double().eval()
@@ -57,3 +61,47 @@ def test_offline_says_so(tmp_path):
     message = run_python("-c", script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "timm/densenet121.tv_in1k" in message
     assert "If this machine is offline" in message
+
+
+def test_densenet_bc_has_no_imagenet_weights():
+    with pytest.raises(ValueError, match="no ImageNet weights exist for DenseNetBC"):
+        memdense.DenseNetBC(10, weights="imagenet")
+
+
+builders = pytest.mark.parametrize(
+    "build",
+    [partial(memdense.DenseNet264, (1, 2), 4, 8), partial(memdense.DenseNetBC, 10, 4)],
+    ids=["named", "BC"],
+)
+
+
+@builders
+@pytest.mark.parametrize("spell", [Path, str, lambda path: path.name, lambda _: "~/best"])
+def test_weights_may_be_a_path(build, spell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saved = randomise_norms(build()).state_dict()
+    torch.save({"model": saved}, tmp_path / "best")
+    loaded = build(weights=spell(tmp_path / "best")).state_dict()
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+@builders
+def test_a_path_gives_a_grey_stem_and_says_that_the_head_is_new(build, tmp_path):
+    colour = randomise_norms(build()).double().eval()
+    torch.save(colour.state_dict(), tmp_path / "colour.pt")
+    with pytest.warns(UserWarning, match=r"keeps its own classifier\.weight") as caught:
+        grey = build(weights=tmp_path / "colour.pt", in_channels=1, num_classes=14).double().eval()
+    assert caught[0].filename == __file__
+    x = torch.randn(1, 1, 16, 16, dtype=torch.float64)
+    assert grey(x).shape == (1, 14)
+    assert_same({"y": grey.features(x)}, {"y": colour.features(x.expand(1, 3, 16, 16))}, 1e-5)
+
+
+@builders
+def test_weights_that_are_neither_a_name_nor_a_file(build, tmp_path):
+    for weights in ("DEFAULT", "", True, False, torchvision.models.DenseNet121_Weights.DEFAULT):
+        with pytest.raises(ValueError, match="weights must be None, 'imagenet' or a file's path"):
+            build(weights=weights)
+    with pytest.raises(FileNotFoundError, match=r"absent\.pt"):
+        build(weights=str(tmp_path / "absent.pt"))

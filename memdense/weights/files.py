@@ -1,0 +1,93 @@
+"""Reading the tensors in a checkpoint, and saying what is wrong with a file that has none."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+
+from torch import Tensor
+
+from .networks import find_networks
+from .unpickling import ZIP_SIGNATURE, load_with_stand_ins, named_objects
+
+_PICKLE_SIGNATURE = b"\x80"
+_MISTAKEN_FILES = {
+    b"version https://git-lfs": "is a Git LFS pointer. Run `git lfs pull` to fetch the weights",
+    b"<": "is a web page, not weights. Download the file that the page links to",
+    b"\x89HDF": "is an HDF5 file, as Keras writes. Load it with Keras",
+}
+
+
+def tensors_in(checkpoint: object) -> dict[str, Tensor]:
+    """Every tensor in nested dicts and lists, under the keys that lead to it, joined by dots."""
+    return dict(_walk(checkpoint, (), ()))
+
+
+def _walk(
+    item: object, keys: tuple[str, ...], parents: tuple[int, ...]
+) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Tensor):
+        yield ".".join(keys), item
+    elif isinstance(item, Mapping | list | tuple) and id(item) not in parents:
+        for key, child in item.items() if isinstance(item, Mapping) else enumerate(item):
+            yield from _walk(child, (*keys, str(key)), (*parents, id(item)))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The format is told from the contents: suffixes such as `.pth.tar` say nothing."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise ValueError(f"{path} is empty. Download or save it again")
+    if start[8:10] == b'{"':  # A JSON header, after its length.
+        return _read_safetensors(path)
+    if start.startswith((ZIP_SIGNATURE, _PICKLE_SIGNATURE)):
+        return _read_torch(path)
+    for signature, complaint in _MISTAKEN_FILES.items():
+        if start.lstrip().startswith(signature):
+            raise ValueError(f"{path} {complaint}")
+    raise ValueError(
+        f"{path} was not written by torch.save or safetensors: it starts with {start[:16]!r}. "
+        "If it is an archive, unpack it first"
+    )
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    # Imported here to keep `import memdense` quick.
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut short or damaged ({error})") from error
+
+
+def _read_torch(path: Path) -> dict[str, Tensor]:
+    names: set[str] = set()
+    try:
+        names = named_objects(path)
+        tensors = tensors_in(load_with_stand_ins(path, names))
+    except UnpicklingError as error:
+        _refuse_modules(path, names)
+        raise ValueError(
+            f"{path} cannot be read without running code from it. If you trust it, pass "
+            "torch.load(path, weights_only=False) to memdense.load_weights"
+        ) from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        _refuse_modules(path, names)
+        raise ValueError(
+            f"{path} is cut short or damaged, or is not a checkpoint from torch.save ({error!r})"
+        ) from error
+    # Modules beside a state dict are harmless: a loss among the hyperparameters, say.
+    if not find_networks(tensors):
+        _refuse_modules(path, names)
+    return tensors
+
+
+def _refuse_modules(path: Path, names: set[str]) -> None:
+    if any(name.startswith("torch.nn.modules.conv.") for name in names):
+        raise ValueError(
+            f"{path} holds a whole pickled model, and reading that would run code from the file. "
+            "Load it with its own library and call memdense.convert(model), or pass its "
+            "state_dict() to memdense.load_weights"
+        )

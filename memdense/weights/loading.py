@@ -1,0 +1,131 @@
+"""The two ways in: `load_weights`, and the constructors' `weights=`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from ..arguments import require_bool
+from .choosing import listing
+from .files import read_tensors, tensors_in
+from .imagenet import download_imagenet
+from .matching import Match, MismatchError, match
+
+# "imagenet", or a path.
+Weights: TypeAlias = str | os.PathLike[str]
+
+
+class LoadedWeights(NamedTuple):
+    """What `load_weights` left out. Neither list ever has a key of the backbone."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_weights(
+    model: nn.Module,
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    prefix: str | None = None,
+    backbone_only: bool = False,
+) -> LoadedWeights:
+    """Fill the DenseNet in `model` from a file or a dict, or raise and change nothing.
+
+    The backbone loads whole. So does the head if it fits; if not, the model keeps its own and a
+    warning says so. A one-channel model gets the sum of RGB stem filters. No code from the file
+    is run.
+
+    Args:
+        model: A DenseNet of memdense, torchvision, timm, MONAI or torchxrayvision, or a module
+            that holds one.
+        source: A file from `torch.save` or safetensors, or a state dict or checkpoint.
+        prefix: Where the network is in a source that holds several, such as "state_dict_ema".
+        backbone_only: Keep the model's head and all else outside the backbone, with no warning.
+
+    Returns:
+        The model's keys that kept their values, and the network's keys that were not used.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, not {type(model).__name__}")
+    if not isinstance(prefix, str | None):
+        raise TypeError(f"prefix must be a string or None, not {prefix!r}")
+    require_bool("backbone_only", backbone_only)
+    found = _match_source(model, source, prefix, backbone_only)
+    if not backbone_only:
+        _warn_of_what_is_left(found, stacklevel=3)
+    found.apply()
+    return LoadedWeights(list(found.unfilled), found.unused)
+
+
+def load_initial_weights(model: nn.Module, weights: Weights, name: str) -> None:
+    """Load what `weights=` asks for into a new model of the class `name`."""
+    if weights == "imagenet":
+        # No warning: nobody who sets `num_classes` expects ImageNet's head.
+        found = _match_imagenet(model, name)
+    elif _is_path(weights):
+        found = _match_source(model, weights)
+        _warn_of_what_is_left(found, stacklevel=4)
+    else:
+        raise ValueError(f"weights must be None, 'imagenet' or a file's path, not {weights!r}")
+    found.apply()
+
+
+def _is_path(weights: object) -> bool:
+    """A bare word such as torchvision's "DEFAULT" is a mistaken name, not a missing file."""
+    if isinstance(weights, str):
+        return os.path.isfile(weights) or any(sign in weights for sign in (".", "/", os.sep))
+    return isinstance(weights, os.PathLike)
+
+
+def _match_imagenet(model: nn.Module, name: str) -> Match:
+    try:
+        return match(model, read_tensors(download_imagenet(name)), "the ImageNet file")
+    except MismatchError as error:
+        raise ValueError(
+            f"no ImageNet weights exist for this variant of {name}: {error}. Change only "
+            "num_classes, drop_rate or in_channels (1 or 3), or pass weights=None"
+        ) from None
+
+
+def _match_source(
+    model: nn.Module, source: object, prefix: str | None = None, backbone_only: bool = False
+) -> Match:
+    title, tensors = _read(source)
+    try:
+        return match(model, tensors, title, prefix, backbone_only)
+    except MismatchError as error:
+        raise ValueError(
+            f"{title} does not fit the model: {error}. Build the model with the depth, widths, "
+            "in_channels and spatial_dims that the weights were trained with, or use a complete "
+            "file of this model's weights"
+        ) from None
+
+
+def _read(source: object) -> tuple[str, dict[str, Tensor]]:
+    """What to call the source in messages, and its tensors."""
+    if isinstance(source, str | os.PathLike):
+        return str(source), read_tensors(Path(source).expanduser())
+    if isinstance(source, Mapping):
+        return "the dict", tensors_in(source)
+    raise TypeError(
+        f"source must be a path, or a dict such as a state_dict(), not {type(source).__name__}"
+    )
+
+
+def _warn_of_what_is_left(found: Match, stacklevel: int) -> None:
+    """It comes before the copy, so that a warning made an error leaves the model unchanged."""
+    if found.unfilled:
+        left = f"the model keeps its own {listing(found.unfilled.values())}"
+    elif found.unused_head:
+        left = f"the model has no place for the head's {listing(found.unused_head)}"
+    else:
+        return
+    warnings.warn(
+        f"the backbone is loaded, but {left}. To load a head, give the model one of the same "
+        "shape (num_classes). If you want only the backbone, call memdense.load_weights with "
+        "backbone_only=True",
+        stacklevel=stacklevel,
+    )
