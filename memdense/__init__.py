@@ -5,6 +5,7 @@ from .densenet import DenseNet
 from .engine.ops.backends import FallbackWarning
 from .explanation import explain
 from .functional import bn_relu
+from .keras import from_keras, to_keras
 from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264, DenseNetBC
 from .weights import load_weights
 
@@ -20,5 +21,7 @@ __all__ = [
     "bn_relu",
     "convert",
     "explain",
+    "from_keras",
     "load_weights",
+    "to_keras",
 ]
