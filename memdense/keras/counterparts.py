@@ -1,0 +1,67 @@
+"""What corresponds to what in torch and Keras, for both directions."""
+
+from collections.abc import Callable
+
+import keras
+from keras import layers
+from torch import Tensor, nn
+
+# Each of these tuples is for 1, 2 and 3 spatial dimensions.
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+AVERAGE_POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+GLOBAL_MAX_POOLS = (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d)
+GLOBAL_AVERAGE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
+CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+ZERO_PADDINGS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
+
+KERAS_CLASSES: dict[type[nn.Module], type[keras.Layer]] = {
+    kind: getattr(layers, f"{name}{dims}D")
+    for name, kinds in {
+        "Conv": CONVS,
+        "MaxPooling": MAX_POOLS,
+        "AveragePooling": AVERAGE_POOLS,
+        "GlobalMaxPooling": GLOBAL_MAX_POOLS,
+        "GlobalAveragePooling": GLOBAL_AVERAGE_POOLS,
+        "SpatialDropout": CHANNEL_DROPOUTS,
+    }.items()
+    for dims, kind in enumerate(kinds, 1)
+}
+
+ACTIVATIONS: dict[type[nn.Module], Callable[..., object]] = {
+    nn.ReLU: keras.activations.relu,
+    nn.GELU: keras.activations.gelu,
+    nn.SiLU: keras.activations.silu,
+    nn.Sigmoid: keras.activations.sigmoid,
+    nn.Tanh: keras.activations.tanh,
+    nn.Softmax: keras.activations.softmax,
+}
+
+
+class Unmatched(Exception):
+    """Why one module or layer has no counterpart. Whoever catches it adds the name."""
+
+
+def require(owner: object, **settings: object) -> None:
+    """Refuse `owner` unless each of these attributes, where it has one, has the given value."""
+    for name, known in settings.items():
+        if (value := getattr(owner, name, known)) != known:
+            raise Unmatched(f"it has {name}={value!r}, and only {known!r} is supported")
+
+
+def keras_views(module: nn.Module) -> dict[str, Tensor]:
+    """Views of `module`'s tensors, with the names, the order and the axes of Keras's weights."""
+    if isinstance(module, NORMS):
+        tensors = {
+            "gamma": module.weight,
+            "beta": module.bias,
+            "moving_mean": module.running_mean,
+            "moving_variance": module.running_var,
+        }
+    elif isinstance(module, (*CONVS, nn.Linear)):
+        kernel = module.weight.permute(*range(2, module.weight.dim()), 1, 0)
+        tensors = {"kernel": kernel, "bias": module.bias}
+    else:
+        tensors = {}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
