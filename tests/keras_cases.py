@@ -122,6 +122,7 @@ REFUSED_MODULES = {
     "classifier.0 (Linear): its parameters": lambda: with_head(*[nn.Linear(WIDTH, WIDTH)] * 2),
     "classifier.0 (Softmax)": lambda: with_head(nn.Softmax(0)),
     "classifier.0 (Branching)": lambda: with_head(Branching()),
+    "the model (Branching)": Branching,
     "the model (mul)": lambda: Doubled(**TINY),
 }
 
@@ -153,6 +154,13 @@ def transfer_model(keras):
     return keras.Model(images, x)
 
 
+def fine_tuned(keras):
+    """The base's weights train, while its statistics and its dropout are held."""
+    base = memdense.to_keras(small(drop_rate=0.5).double())
+    images = keras.Input((37, 40, 3))
+    return keras.Model(images, keras.layers.Dropout(0.5)(base(images, training=False)))
+
+
 def around(keras, *middle):
     """A one-layer DenseNet's stem and block, with `middle` as the layer."""
     new = x = keras.layers.Conv2D(4, 3)(images := keras.Input((8, 8, 3)))
@@ -181,6 +189,7 @@ FROM_KERAS = {
         keras, keras.layers.GlobalMaxPooling2D(), keras.layers.Flatten(), keras.layers.Dense(3)
     ),
     "transfer": transfer_model,
+    "fine-tuned": fine_tuned,
 }
 
 REFUSED_LAYERS = {

@@ -65,7 +65,9 @@ def describe(model):
         if isinstance(module, NORMS):
             settings[name] = (module.eps, round(module.momentum, 12), module.training)
         elif hasattr(module, "drop_rate"):
-            settings[name] = module.drop_rate
+            settings[name] = (module.drop_rate, module.training)
+        elif isinstance(module, nn.Dropout):
+            settings[name] = (module.p, module.training)
         elif not list(module.children()):
             settings[name] = repr(module)
     return {

@@ -119,6 +119,14 @@ def test_a_frozen_base_stays_frozen_with_its_statistics(result):
     assert found["settings"]["classifier.0"] == (1e-3, 0.01, True)
 
 
+def test_a_base_called_with_training_false_is_in_eval_mode(result):
+    found = result("from_keras", "fine-tuned")
+    assert found["frozen"] == []
+    for path in (cases.LAYER, f"{cases.LAYER}.norm1", "features.norm5"):
+        assert found["settings"][path][-1] is False
+    assert found["settings"]["classifier.1"] == (0.5, True)
+
+
 def test_layers_have_the_names_and_the_order_of_keras_applications(result):
     ours, theirs = result("layer_names")
     assert ours == theirs

@@ -25,8 +25,8 @@ def from_keras(model: "keras.Model") -> nn.Module:
     """The efficient model that computes what a Keras DenseNet does, with a copy of its weights.
 
     It is a `DenseNet` if `model` has global average pooling, and otherwise an `nn.Sequential` that
-    starts with the same `features`. It is in training mode, but for the BatchNorms that Keras had
-    frozen. A layer that it cannot reproduce is a `ValueError`.
+    starts with the same `features`. It is in training mode, but for the layers that Keras holds in
+    inference mode. A layer that it cannot reproduce is a `ValueError`.
     """
     _require_keras()
     from .torch_model import build_torch_model

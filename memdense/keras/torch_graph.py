@@ -49,7 +49,10 @@ def refusal(path: str, what: str, reason: object) -> ValueError:
 def calls_of(model: nn.Module) -> list[Call]:
     """What `model` does to its input, in order. The last call gives the output."""
     _refuse_hooks(model)
-    source, *nodes, output = _Tracer().trace(model).nodes
+    try:
+        source, *nodes, output = _Tracer().trace(model).nodes
+    except fx.proxy.TraceError as error:
+        raise refusal("", type(model).__name__, error) from None
     if not nodes or output.args[0] is not nodes[-1]:
         raise refusal("", type(model).__name__, "it must return one tensor, the last that it makes")
     calls: list[Call] = []
@@ -124,7 +127,7 @@ def _modules_of(node: fx.Node, model: nn.Module) -> dict[str, nn.Module]:
     else:
         raise Unmatched("this step of its forward is not supported")
     if getattr(module, "inplace", False) and len(node.all_input_nodes[0].users) > 1:
-        raise Unmatched("it changes in place a tensor that is also read elsewhere")
+        raise Unmatched("it changes in place a tensor that another step also uses")
     if f"{type(module).__module__}.{type(module).__name__}" != _TIMM_NORM:
         return {"": module}
     # It is a BatchNorm2d that then calls these two children.

@@ -72,7 +72,7 @@ def _fill_layer(layer: Any, concatenation: Piece) -> None:
     for at, extra in enumerate(branch):
         if at or not isinstance(extra.module, nn.Dropout):
             raise refusal(extra.layer, "only one dropout may follow a dense layer")
-        layer.drop_rate = extra.module.p
+        layer.drop_rate, layer.training = extra.module.p, extra.module.training
 
 
 def _fill(parent: nn.Module, pieces: Iterator[Piece], owner: keras.Layer) -> None:

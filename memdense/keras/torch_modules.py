@@ -84,12 +84,12 @@ def _modules_for(step: Step, zeros: tuple[int, ...]) -> list[nn.Module]:
         return [nn.ReLU()]
     if kind is layers.Dropout:
         require(layer, noise_shape=None)
-        return [nn.Dropout(layer.rate)]
+        return [nn.Dropout(layer.rate).train(step.follows_mode)]
     if kind is layers.BatchNormalization:
         if layer.axis not in (-1, dims + 1):
             raise Unmatched("its channels must come last")
-        norm = NORMS[max(dims, 1) - 1]
-        return [norm(channels or 0, layer.epsilon, 1 - layer.momentum, affine=layer.scale)]
+        norm = NORMS[max(dims, 1) - 1](channels, layer.epsilon, 1 - layer.momentum, layer.scale)
+        return [norm.train(layer.trainable and step.follows_mode)]
     if kind in (layers.Dense, layers.Flatten, layers.Softmax) and dims:
         raise Unmatched("it must come after global pooling")
     if kind is layers.Flatten:
@@ -98,7 +98,7 @@ def _modules_for(step: Step, zeros: tuple[int, ...]) -> list[nn.Module]:
         require(layer, axis=-1)
         return [nn.Softmax(1)]
     if kind is layers.Dense:
-        linear = nn.Linear(channels or 0, layer.units, layer.use_bias)
+        linear = nn.Linear(channels, layer.units, layer.use_bias)
         return [linear, *_activation(layer.activation, dims)]
     torch_kind = _TORCH_CLASSES.get(kind)
     if torch_kind is None or torch_kind in CHANNEL_DROPOUTS:
@@ -159,5 +159,3 @@ def _copy_weights(layer: keras.Layer, module: nn.Module) -> None:
             view.copy_(torch.from_numpy(values.astype("float64")))
     for parameter, variable in zip(module.parameters(), layer.weights, strict=False):
         parameter.requires_grad_(layer.trainable and variable.trainable)
-    if type(module) in NORMS:
-        module.train(layer.trainable)
