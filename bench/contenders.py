@@ -17,6 +17,8 @@ MEMORY_EFFICIENT = "torchvision, memory_efficient=True"
 CHECKPOINTED = "torchvision, all checkpointed"
 TIMM = "timm"
 KEEPING = "memdense, recompute='never'"
+# Of another library's model.
+VERSIONS = ORIGINAL, CHECKPOINTING, CONVERTED = "Original", "Checkpointed", "Converted"
 
 
 class _Checkpointed(nn.Module):
@@ -67,18 +69,17 @@ def _torchvision(network: Network, memory_efficient: bool = False) -> nn.Module:
     return model
 
 
-def _checkpointed(network: Network) -> nn.Module:
-    """`torch.utils.checkpoint` around the stem, every layer and every transition."""
-    model = _torchvision(network)
-    children = list(model.get_submodule("features").children())
-    first_block = next(at for at, child in enumerate(children) if isinstance(child, nn.ModuleDict))
+def checkpoint_by_hand(model: nn.Module) -> nn.Module:
+    """Put `torch.utils.checkpoint` around the stem, every layer and every transition."""
+    names, children = zip(*model.get_submodule("features").named_children(), strict=True)
+    first_block = names.index("denseblock1")
     stem = nn.Sequential(*children[:first_block])
     # A lone convolution keeps only its input anyway.
     parts: list[nn.Module] = [_Checkpointed(stem) if len(stem) > 1 else stem]
-    for child in children[first_block:]:
-        if isinstance(child, nn.ModuleDict):
-            child.update({name: _Checkpointed(layer) for name, layer in child.items()})
-        parts.append(_Checkpointed(child) if isinstance(child, nn.Sequential) else child)
+    for name, child in zip(names[first_block:], children[first_block:], strict=True):
+        for number, layer in list(child.named_children()) if "block" in name else ():
+            child.add_module(number, _Checkpointed(layer))
+        parts.append(_Checkpointed(child) if "transition" in name else child)
     model.features = nn.Sequential(*parts)
     return model
 
@@ -86,7 +87,7 @@ def _checkpointed(network: Network) -> nn.Module:
 CONTENDERS: dict[str, Callable[[Network], nn.Module]] = {
     TORCHVISION: _torchvision,
     MEMORY_EFFICIENT: lambda network: _torchvision(network, memory_efficient=True),
-    CHECKPOINTED: _checkpointed,
+    CHECKPOINTED: lambda network: checkpoint_by_hand(_torchvision(network)),
     TIMM: _timm,
     MEMDENSE: Network.build,
     KEEPING: lambda network: network.build(recompute="never"),

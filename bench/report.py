@@ -1,4 +1,4 @@
-"""Draw the README's plot and write the tables of docs/performance.md from the data file."""
+"""Draw the README's plot and write the tables in docs/ from the data file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from .tables import with_tables
 from .workloads import HEADLINE, MEMORY_PEERS
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS / "performance.md", DOCS / "compatibility.md"]
 _COLOURS = {
     TORCHVISION: "#8c8c8c",
     MEMORY_EFFICIENT: "#e69f00",
@@ -63,5 +64,5 @@ def draw(results: dict[str, Any], path: Path) -> None:
 if __name__ == "__main__":
     data = load_results()
     draw(data, DOCS / "benchmark.png")
-    manual = DOCS / "performance.md"
-    manual.write_text(with_tables(manual.read_text(), data))
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(), data))

@@ -1,10 +1,20 @@
-"""The tables of docs/performance.md, from the data file."""
+"""The tables in docs/, from the data file."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .contenders import CHECKPOINTED, CONTENDERS, KEEPING, MEMORY_EFFICIENT
+from .contenders import (
+    CHECKPOINTED,
+    CONTENDERS,
+    CONVERTED,
+    KEEPING,
+    MEMDENSE,
+    MEMORY_EFFICIENT,
+    ORIGINAL,
+    TORCHVISION,
+    VERSIONS,
+)
 from .results import DEVICES, Row, best, per_further_image, rows_of, time_ratio
 from .workloads import HEADLINE, workloads_for
 
@@ -21,9 +31,12 @@ def _cell(value: object) -> str:
     return "not run" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _markdown(title: str, columns: Iterable[str], lines: Iterable[Sequence[object]]) -> str:
+def _markdown(
+    title: str, columns: Iterable[str], lines: Iterable[Sequence[object]], words: int = 1
+) -> str:
+    """The first `words` columns hold text, and the others figures."""
     headings = [title, *(_HEADINGS.get(column, column) for column in columns)]
-    rule = ["---", *["---:"] * (len(headings) - 1)]
+    rule = ["---"] * words + ["---:"] * (len(headings) - words)
     return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in (headings, rule, *lines))
 
 
@@ -83,7 +96,7 @@ def _device_tables(results: dict[str, Any], device: str) -> str:
     if not (run := results.get(device)):
         return f"Nothing has been measured on a {DEVICES[device]} yet."
     tables = [
-        f"{run['hardware']}; {_versions(run)}.",
+        _hardware(run),
         _suite(run, "training", "Training, peak MB"),
         _headline_times(rows_of(run, "training")),
         _suite(run, "inference", "Inference, peak MB"),
@@ -100,8 +113,44 @@ def _by_contender(title: str, rows: Sequence[dict[str, Any]], fields: dict[str, 
     return _markdown(title, [row["contender"] for row in rows], lines)
 
 
+def _uses(run: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        if "peak_mb" not in row:
+            return [row["label"], row["runs"], *[""] * 4]
+        peaks, times = row["peak_mb"], row["step_ms"]
+        ratio = _ratio(times[MEMDENSE] / times[TORCHVISION])
+        figures = [peaks[MEMDENSE], peaks[TORCHVISION], peaks.get(MEMORY_EFFICIENT, ""), ratio]
+        return [row["label"], row["runs"], *figures]
+
+    columns = ["It runs", "Peak MB", TORCHVISION, MEMORY_EFFICIENT, "Time"]
+    return _markdown("What you do", columns, map(line, run["rows"]), words=2)
+
+
+def _libraries(run: dict[str, Any]) -> str:
+    def table(
+        title: str, field: str, columns: list[str], extra: Callable[[Any], list[object]]
+    ) -> str:
+        lines = (
+            [row["label"], *(row[field].get(name, "") for name in VERSIONS), *extra(row)]
+            for row in run["rows"]
+        )
+        return _markdown(title, [*VERSIONS, *columns], lines)
+
+    def ratios(row: dict[str, Any]) -> list[object]:
+        ratio = row["step_ms"][CONVERTED] / row["step_ms"][ORIGINAL]
+        return [_ratio(ratio), _ratio(row["target_ratio"]) or ""]
+
+    peaks = table("Training, peak MB", "peak_mb", ["Target"], lambda row: [row["target_mb"] or ""])
+    times = table("Training, ms per step", "step_ms", ["Ratio", "Target"], ratios)
+    return f"{peaks}\n\n{times}"
+
+
+def _hardware(run: dict[str, Any]) -> str:
+    return f"{run['hardware']}; {_versions(run)}."
+
+
 def tables(results: dict[str, Any]) -> dict[str, str]:
-    """Each block of the page, by the name in its marker."""
+    """Each block of the pages, by the name in its marker."""
     counts, compiled = results["counts"], results["compile"]
     counted = {
         "mb_per_image": "MB moved per image",
@@ -118,8 +167,9 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     return {
         **{device: _device_tables(results, device) for device in DEVICES},
         "counts": "\n\n".join([f"With {_versions(counts)}.", *by_batch]),
-        "compile": f"{compiled['hardware']}; {_versions(compiled)}.\n\n"
-        + _by_contender("Compiled", compiled["rows"], costs),
+        "compile": f"{_hardware(compiled)}\n\n{_by_contender('Compiled', compiled['rows'], costs)}",
+        "uses": f"{_uses(results['uses'])}\n\n{_hardware(results['uses'])}",
+        "libraries": f"{_hardware(results['libraries'])}\n\n{_libraries(results['libraries'])}",
     }
 
 

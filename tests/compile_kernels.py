@@ -42,6 +42,9 @@ def launch_everything():
         if autocast != torch.float16:  # It gets the same code as bfloat16.
             train(*odd_widths(), autocast)
     train(*usual(48), torch.bfloat16)
+    for shape in ((2, 3, 4096), (2, 3, 24, 24, 24)):
+        model = memdense.DenseNet121((1, 1), spatial_dims=len(shape) - 2, backend="triton")
+        train(model, torch.zeros(shape), torch.bfloat16)
     model, x = usual()
     train(model.eval(), x, torch.bfloat16)
     with torch.no_grad():

@@ -89,12 +89,14 @@ TRAINED = {
     "basic layers": lambda: small(bottleneck=False, stem="cifar", compression_rate=0.7),
     "odd norms": with_odd_norms,
     "partly frozen": partly_frozen,
+    "1-D": lambda: small(spatial_dims=1),
 }
 ROUND_TRIPS = TRAINED | {
     "dropout": lambda: small(drop_rate=0.25, efficient=False),
     "basic dropout": lambda: small(drop_rate=0.25, bottleneck=False, block_config=(1,)),
     "sigmoid head": lambda: with_head(nn.Dropout(0.5), nn.Linear(WIDTH, 3), nn.Sigmoid()),
     "no head": with_head,
+    "3-D": lambda: small(spatial_dims=3),
     "edited stem": lambda: edited("features", conv0=nn.Conv2d(3, 6, (3, 5), (2, 1), (1, 3))),
     "dilated": lambda: edited(f"{LAYER}.conv2", dilation=(2, 2), padding=(2, 2)),
     "other activation": lambda: edited(LAYER, relu2=nn.GELU()),
@@ -103,10 +105,11 @@ TO_KERAS = ROUND_TRIPS | {
     "subclass": lambda: Squashed(**TINY),
     "torchvision": lambda: torchvision_model(drop_rate=0.1, memory_efficient=True),
     "timm": lambda: timm_model(stem_type="deep", global_pool="max", drop_rate=0.1),
+    "converted": lambda: memdense.convert(timm_model()),
     "MONAI 1-D": lambda: monai_model(1, dropout_prob=0.1),
     "MONAI 3-D": lambda: monai_model(3, dropout_prob=0.1),
 }
-IN_FLOAT32 = {"MONAI 3-D"}
+IN_FLOAT32 = {"3-D", "MONAI 3-D"}
 
 # Each key is part of the error's message.
 REFUSED_MODULES = {

@@ -155,7 +155,8 @@ def from_keras(name):
     model = memdense.from_keras(network)
     x = torch.randn(2, network.input_shape[-1], 37, 40, dtype=torch.float64)
     result = outputs(model, network, x) | describe(copy.deepcopy(model))
-    with fused(CPU) as counts:
+    in_head = sum(isinstance(module, torch.nn.BatchNorm1d) for module in model.modules())
+    with fused(CPU, ordinary_norms=1 + in_head) as counts:
         step(model, x)
     return result | {"engine calls": counts.total()}
 

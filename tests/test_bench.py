@@ -4,12 +4,16 @@ import json
 
 import pytest
 import torch
+from torch import nn
 
+import memdense
 from bench import report, tables
 from bench.contenders import CONTENDERS, MEMDENSE, TIMM, TORCHVISION
 from bench.counting import count
+from bench.drop_in import missed_targets
 from bench.results import Row, load_results, missed_memory_targets, missed_speed_targets
 from bench.run import measure
+from bench.uses import USES, backward
 from bench.workloads import Workload
 from memdense.catalog import Network
 from memdense.step import Batch
@@ -64,6 +68,27 @@ def test_missed_targets_are_reported():
     assert "above 9" in missed_memory_targets(inference)[0]
 
 
+def test_missed_targets_of_edited_and_converted_models_are_reported():
+    row = {"label": "3-D", "target_mb": 450, "target_ratio": 1.1}
+    met = {"peak_mb": {"Converted": 450}, "step_ms": {"Original": 10, "Converted": 11}}
+    missed = {"peak_mb": {"Converted": 451}, "step_ms": {"Original": 10, "Converted": 12}}
+    assert [len(missed_targets([row | each])) for each in (met, missed)] == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+@pytest.mark.parametrize("use", USES, ids=lambda use: use.action)
+def test_each_use_runs_as_the_docs_say(use):
+    model = memdense.DenseNet121()
+    other = use.edit(model)
+    routes = {
+        row.route for row in memdense.explain(other if isinstance(other, nn.Module) else model)
+    }
+    said = {route for route in ("recomputed", "ordinary") if route in use.runs.lower()}
+    # `explain` sees the model, and not how it is called.
+    expected = set() if use.step is not backward or "stem is ordinary" in use.runs else said
+    assert routes - {"fused"} == expected
+
+
 def test_speed_is_held_against_the_fastest_peer_in_any_mode():
     def row(contender, mode, step_ms):
         workload = ("training speed", "121", 224, 64, "bfloat16")
@@ -114,7 +139,7 @@ print(json.dumps([sum(each.bytes for each in counted) / 256e6, len(counted), bin
 
 def test_the_docs_hold_the_data_files_figures():
     results = load_results()
-    page = (report.DOCS / "performance.md").read_text()
+    page = "".join(path.read_text() for path in report.PAGES)
     assert tables.with_tables(page, results) == page
     assert all(block in page for block in tables.tables(results).values())
 

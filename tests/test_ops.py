@@ -1,5 +1,7 @@
 """Each op, in each type: the torch one against autograd, and every one against its float64 twin."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,12 +135,12 @@ def as_images(matrix, size):
 
 
 @every_dtype
-@pytest.mark.parametrize("size", [(2, 2), (7, 5), (6, 9)], ids=str)
+@pytest.mark.parametrize("size", [(2, 2), (7, 5), (6, 9), (11,), (3, 4, 5), (4, 3, 2)], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_average_pooling(target, ops, dtype, size, accumulate):
-    shape = (3 * size[0] * size[1], slice(8, 28), 32)
+    shape = (3 * math.prod(size), slice(8, 28), 32)
     x, grad, stored, norm = random_case(shape, dtype)
-    grad = as_images(grad, size)[:, 1::2, 1::2].contiguous()
+    grad = as_images(grad, size)[:, *[slice(1, None, 2)] * len(size)].contiguous()
 
     def run(ops, device, dtype, stored):
         views = (

@@ -22,6 +22,7 @@ from .schedules.base import Schedule, outline_of
 from .schedules.norm_relu import NormRelu
 from .schedules.stage import Layer, Stage
 from .schedules.stem import Stem
+from .schedules.transition import Transition
 from .statistics import NormSettings
 
 
@@ -74,15 +75,10 @@ def _describe(job: Job) -> str:
         fields = ("stem", schedule.conv, schedule.pool)
     elif isinstance(schedule, NormRelu):
         fields = ("norm", schedule.rectified)
+    elif isinstance(schedule, Stage):
+        fields = ("stage", schedule.layers, schedule.transition, schedule.keep_from)
     else:
-        assert isinstance(schedule, Stage)
-        fields = (
-            "stage",
-            schedule.input_width,
-            schedule.layers,
-            schedule.transition,
-            schedule.keep_from,
-        )
+        fields = ("transition",)
     settings = (job.norms, str(job.dtype), job.backend, job.recording, job.peers)
     return _to_json(_constants((fields, *settings)))
 
@@ -95,8 +91,10 @@ def _job(description: str) -> Job:
         schedule = Stem(*(Window(*map(tuple, window)) for window in fields))
     elif kind == "norm":
         schedule = NormRelu(*fields)
+    elif kind == "stage":
+        schedule = Stage(tuple(map(Layer._make, fields[0])), *fields[1:])
     else:
-        schedule = Stage(fields[0], tuple(map(Layer._make, fields[1])), *fields[2:])
+        schedule = Transition()
     dtype = getattr(torch, dtype.removeprefix("torch."))
     norms = tuple(map(NormSettings._make, norms))
     return Job(schedule, norms, dtype, backend, recording, peers and Peers(*peers))

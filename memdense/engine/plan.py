@@ -23,6 +23,7 @@ from .schedules.base import Outline
 from .schedules.norm_relu import NormRelu
 from .schedules.stage import Layer, Stage
 from .schedules.stem import Stem
+from .schedules.transition import Transition
 
 
 class Plan(NamedTuple):
@@ -133,8 +134,7 @@ def _plan_stage(reader: Reader, pieces: Sequence[Piece]) -> Plan:
     if not (layers or transition):
         return Plan(None, 0)
     weights, backend = reader.weights, pieces[0].settings.backend
-    input_width = weights.weights[0].shape[0]  # Unlike the input's, never symbolic.
-    stage = Stage(input_width, tuple(layers), transition, keep_from=len(layers))
+    stage = Stage(tuple(layers), transition, keep_from=len(layers)) if layers else Transition()
     final_filters = weights.filters[-1] if transition else None
     part = Part(stage, weights, reader.x, reader.dtype, backend, final_filters)
     return Plan(part, len(layers) + int(transition))
@@ -150,7 +150,8 @@ def _read_layer(reader: Reader, piece: Piece, width: int) -> Layer:
         reader.finish()
     rate, axes = piece.dropout
     require(not rate or axes in (None, reader.axes), "", "has a dropout for other dimensions")
-    start, last = reader.weights.weights[first].shape[0], len(reader.weights.norms) - 1
+    start = reader.weights.weights[first].shape[0]  # Unlike `width`, never symbolic.
+    last = len(reader.weights.norms) - 1
     return Layer(first, last, start, start + channels, rate, axes is not None)
 
 

@@ -79,8 +79,8 @@ def _footprints(stages: Sequence[tuple[Part, Stage]]) -> list[_Footprint]:
             filters[layer.first].shape[0] * element if layer.bottleneck else 0.0
             for layer in stage.layers
         ]
-        growth = (stage.width - stage.input_width) / max(len(stage.layers), 1) * element
-        working = buffer + 2 * max([0.0, *bottlenecks]) + growth
+        growth = (stage.width - stage.input_width) / len(stage.layers) * element
+        working = buffer + 2 * max(bottlenecks) + growth
         gradients = sum(f.numel() * f.dtype.itemsize for f in filters if f.requires_grad)
         footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks))
         share = share / POOL ** (len(part.input.shape) - 2) if stage.transition else share

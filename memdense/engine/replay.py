@@ -6,36 +6,49 @@ parameters in between, and running statistics must move only once.
 
 from collections.abc import Sequence
 from itertools import chain, repeat
+from math import gcd
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..dimensions import Conv
 from ..stock import Inspector
 from .guards import ORDINARY_TYPES
 from .known import REPEATABLE, full_name
 from .pieces import Piece
 
 _DROPOUTS = {None: F.dropout, 1: F.dropout1d, 2: F.dropout2d, 3: F.dropout3d}
+_STEM_SHARES = 4
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
 def can_replay(piece: Piece) -> bool:
-    modules = [inner for _, module in piece.calls or () for inner in module.modules()]
+    called = [module for _, module in piece.calls or ()]
+    modules = [inner for module in called for inner in module.modules()]
     acting = [module for module in modules if type(module) not in (nn.Identity, nn.Sequential)]
     is_stock = Inspector().is_stock
     return (
         len(acting) > 0
         and not getattr(acting[0], "inplace", False)  # It would write to the input.
         and all(full_name(type(module)) in REPEATABLE and is_stock(module) for module in modules)
-        and all(type(tensor) in ORDINARY_TYPES for tensor in _parameters(piece))
+        and all(type(tensor) in ORDINARY_TYPES for tensor in _parameters(called))
     )
 
 
 def replay(piece: Piece, maps: Sequence[Tensor]) -> Tensor:
     """The piece's own result on the concatenation of `maps`. Only they are kept for backward."""
-    live = [module for _, module in piece.calls or ()]
+    modules = [module for _, module in piece.calls or ()]
+    if piece.role == "stem" and (shares := _stem_shares(modules)) > 1:
+        narrowed = ([_share(module, n, shares) for module in modules] for n in range(shares))
+        return torch.cat([_checkpointed(each, maps) for each in narrowed], 1)
+    result = _checkpointed(modules, maps)
+    rate, axes = piece.dropout
+    return _DROPOUTS[axes](result, rate) if rate else result
+
+
+def _checkpointed(live: Sequence[nn.Module], maps: Sequence[Tensor]) -> Tensor:
     # The compiler records the call once, and copies nothing.
     compiling = torch.compiler.is_compiling()
     turns = None if compiling else chain([live], repeat([_copy(module) for module in live]))
@@ -48,14 +61,40 @@ def replay(piece: Piece, maps: Sequence[Tensor]) -> Tensor:
         return x
 
     # As arguments the parameters are checked for changes, like any tensor that autograd saves.
-    tensors = (*maps, *_parameters(piece))
-    result = checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
-    rate, axes = piece.dropout
-    return _DROPOUTS[axes](result, rate) if rate else result
+    tensors = (*maps, *_parameters(live))
+    result: Tensor = checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
+    return result
 
 
-def _parameters(piece: Piece) -> list[Tensor]:
-    return [tensor for _, module in piece.calls or () for tensor in module.parameters()]
+def _stem_shares(modules: Sequence[nn.Module]) -> int:
+    """In 3-D the stem is the peak, so it runs a share of its channels at a time if it can."""
+    conv, *others = modules
+    if type(conv) is not nn.Conv3d or conv.groups > 1 or torch.compiler.is_compiling():
+        return 1
+    shares = gcd(_STEM_SHARES, len(conv.weight))
+    for module in others:
+        if type(module) is nn.GroupNorm:
+            shares = gcd(shares, module.num_groups)
+        elif isinstance(module, Conv) or module._modules or list(module.buffers()):
+            return 1  # All other repeatable modules take each channel on its own.
+    return shares
+
+
+def _share(module: nn.Module, number: int, shares: int) -> nn.Module:
+    """A copy of a module of the stem that makes one share of the channels."""
+    twin = _copy(module)
+    for name in ("weight", "bias"):
+        # PReLU may have one weight for all channels.
+        if (tensor := getattr(module, name, None)) is not None and len(tensor) > 1:
+            vars(twin).pop(name, None)
+            twin._parameters[name] = tensor.chunk(shares)[number]
+    for name in vars(twin).keys() & ("num_features", "num_groups"):
+        vars(twin)[name] //= shares
+    return twin
+
+
+def _parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
+    return [tensor for module in modules for tensor in module.parameters()]
 
 
 def _copy(module: nn.Module) -> nn.Module:

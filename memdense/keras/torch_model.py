@@ -52,15 +52,13 @@ def _skeleton(source: keras.Model, pieces: Sequence[Piece]) -> DenseNet:
     blocks = [list(run) for is_block, run in runs if is_block]
     if not blocks:
         raise refusal(source, "it has no dense block")
-    dims = len(source.inputs[0].shape) - 2
-    options: dict[str, Any] = {} if dims == 2 else {"spatial_dims": dims}
     return DenseNet(
         growth_rate=1,
         block_config=[len(block) for block in blocks],
         num_init_features=1,
         bottleneck=len(blocks[0][0].branch or ()) > _BASIC_LAYER_LENGTH,
         stem="cifar" if any(piece.branch for piece in pieces[:2]) else "imagenet",
-        **options,
+        spatial_dims=len(source.inputs[0].shape) - 2,
     )
 
 

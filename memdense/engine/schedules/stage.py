@@ -1,7 +1,7 @@
-"""A stage: a dense block and the transition after it, over one shared buffer.
+"""A stage: a dense block and any transition after it, over one shared buffer.
 
-Either half may be missing. Backward has the buffer, the statistics and any dropout masks, and
-recomputes from them each bottleneck that was not kept.
+Backward has the buffer, the statistics and any dropout masks, and recomputes from them each
+bottleneck that was not kept.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from ..ops import library
 from ..ops.base import Ops
 from ..ops.operands import Norm, Pending, Unit
 from .base import Gradients, Operands, Outline, differentiable_norm
+from .transition import Transition
 
 
 class Layer(NamedTuple):
@@ -73,7 +74,6 @@ class Stage:
     The buffer is differentiable so that second derivatives can flow back through it.
     """
 
-    input_width: int
     layers: tuple[Layer, ...]
     transition: bool
     keep_from: int  # This layer and those after it keep their bottleneck's output.
@@ -83,15 +83,18 @@ class Stage:
         return 2 if self.transition else 1
 
     @property
+    def input_width(self) -> int:
+        return self.layers[0].start
+
+    @property
     def width(self) -> int:
-        return self.layers[-1].stop if self.layers else self.input_width
+        return self.layers[-1].stop
 
     def results(self, x: Outline, filters: Sequence[Tensor], dtype: torch.dtype) -> list[Outline]:
         images, *size, _ = x.shape
         results = [x.like([images, *size, self.width])]
         if self.transition:
-            shape = [images, *library.pooled_size(size), filters[-1].shape[0]]
-            results.insert(0, x.like(shape, dtype))
+            results[:0] = Transition().results(x, filters, dtype)
         kept = [layer for layer in self.layers[self.keep_from :] if layer.bottleneck]
         return results + [x.like([images, *size, filters[k.first].shape[0]], dtype) for k in kept]
 
@@ -209,7 +212,7 @@ class Stage:
             if layer.bottleneck:
                 y = norm_relu_conv(y, layer.last)
             x = torch.cat([x, layer.drop(y, next(masks)) if layer.drop_rate else y], -1)
-        return (library.average_pool(norm_relu_conv(x, -1)), x) if self.transition else (x,)
+        return (*Transition().differentiable(x, operands), x) if self.transition else (x,)
 
 
 def _through_kept(ops: Ops, grad: Tensor, z: Tensor, last: Unit) -> tuple[Tensor, Tensor | None]:
