@@ -41,6 +41,7 @@ class DenseNet(nn.Module):
             that can keep it without raising the peak. "never" is faster and takes more memory.
     """
 
+    __constants__ = ("spatial_dims",)
     spatial_dims = 2  # For models that were pickled without one.
 
     def __init__(
