@@ -84,14 +84,17 @@ def _efficient_class(plain: Any, holds: str) -> type[nn.Module]:
     if plain in _OWN:
         return _OWN[plain]
 
-    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
+    def reduce(module: nn.Module, protocol: int) -> object:
+        if type(module) is not efficient:  # A user's subclass.
+            return object.__reduce_ex__(module, protocol)
         # No import can find this class, so a pickle says how to make it.
         return _blank, (plain, holds), module.__getstate__()
 
     listed = issubclass(plain, nn.ModuleDict)
     mixin, like = (EfficientDict, DenseBlock) if listed else (EfficientSequence, Chain)
     members = {"_holds": holds, "_call_children": like._call_children, "__reduce_ex__": reduce}
-    return type(plain.__name__, (mixin, plain), members)
+    efficient = type(plain.__name__, (mixin, plain), members)
+    return efficient
 
 
 def _blank(plain: Any, holds: str) -> nn.Module:

@@ -5,10 +5,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .dimensions import Conv
-from .efficient import Efficient, pieces_of
+from .efficient import Efficient, EfficientDict, EfficientSequence, obstacle_to_class, pieces_of
+from .engine.guards import obstacle_to_any_call
 from .engine.known import BLOCKS, full_name
 from .engine.obstacle import Obstacle
 from .engine.ops.backends import select_ops
@@ -16,7 +18,6 @@ from .engine.pieces import Piece
 from .engine.plan import plan_leading
 from .engine.runner import Route, unfused_route
 from .engine.schedules.base import Outline
-from .stock import is_stock_class
 
 # No plan depends on the size of an input that is large enough.
 _BATCH, _SIDE = 2, 1024
@@ -43,7 +44,7 @@ def explain(model: nn.Module) -> Explanation:
     """For the stem, each block and each transition: whether it is fused, and if not, why.
 
     It reads the model as it is now, with its hooks, modes, device and any autocast that is on,
-    and runs nothing. Print the result, or read its rows.
+    and runs nothing, so it takes each container to be called. Print the result, or read its rows.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -56,14 +57,25 @@ def explain(model: nn.Module) -> Explanation:
 def _rows_within(module: nn.Module, prefix: str) -> Iterator[Row]:
     name = prefix.rstrip(".") or type(module).__name__
     if isinstance(module, Efficient):
-        if is_stock_class(type(module)) and "forward" not in vars(module):
+        obstacle = obstacle_to_class(module, prefix) or obstacle_to_any_call()
+        if obstacle is None and _has_memdenses_forward(module):
             yield from _rows_of(pieces_of(module, prefix))
             return
-        yield Row(name, "ordinary", reason="its forward has been replaced")
+        own = "it has a forward of your own, and is fused only if that calls the original"
+        yield Row(name, "ordinary", reason=_reason(obstacle) if obstacle else own)
     elif full_name(type(module)) in BLOCKS:
         yield Row(name, "ordinary", reason="it is a plain block: call memdense.convert(model)")
     for child_name, child in module.named_children():
         yield from _rows_within(child, f"{prefix}{child_name}.")
+
+
+def _has_memdenses_forward(container: Efficient) -> bool:
+    function = getattr(container.forward, "__func__", None)
+    return function in (EfficientDict.forward, EfficientSequence.forward)
+
+
+def _reason(obstacle: Obstacle) -> str:
+    return f"{obstacle.name} {obstacle.complaint}; to fuse it, {obstacle.remedy}"
 
 
 class _Outcome(NamedTuple):
@@ -85,17 +97,17 @@ def _rows_of(pieces: Sequence[Piece]) -> Iterator[Row]:
         name = _owner(first) if whole else _span(run)
         if backend:
             yield Row(name, "fused", backend)
-        elif obstacle:
-            reason = f"{obstacle.name} {obstacle.complaint}; to fuse it, {obstacle.remedy}"
-            yield Row(name, unfused_route(first), reason=reason)
-        else:
-            for child, module in first.calls or ():
-                yield from _rows_within(module, f"{first.prefix}{child}.")
+            continue
+        if obstacle:
+            yield Row(name, unfused_route(first), reason=_reason(obstacle))
+        for child, module in (first.calls or ()) if first.layer is None else ():
+            yield from _rows_within(module, f"{first.prefix}{child}.")
 
 
 def _outcomes(pieces: Sequence[Piece]) -> Iterator[_Outcome]:
+    axes = next((len(conv.kernel_size) for piece in pieces for conv in _convolutions(piece)), 2)
     while pieces:
-        part, length, obstacle = plan_leading(pieces, _likely_input(pieces[0]))
+        part, length, obstacle = plan_leading(pieces, _likely_input(pieces[0], axes))
         if part:
             backend = select_ops(part.backend, part.input.device, part.dtype).name
             yield from (_Outcome(piece, backend, None) for piece in pieces[:length])
@@ -105,17 +117,19 @@ def _outcomes(pieces: Sequence[Piece]) -> Iterator[_Outcome]:
         pieces = pieces[length:]
 
 
-def _likely_input(piece: Piece) -> Outline:
-    """What the piece's first convolution would take."""
-    inner = [each for module in piece.modules() for each in module.modules()]
-    first = next((module for module in inner if isinstance(module, Conv)), None)
-    if first is not None:
-        weight = first.weight
-        shape = (_BATCH, *[_SIDE] * (weight.dim() - 2), weight.shape[1] * first.groups)
-        return Outline(shape, weight.dtype, weight.device)
-    tensors = (t for module in piece.modules() for t in (*module.parameters(), *module.buffers()))
-    vector: Tensor = next(tensors, torch.empty(0))
-    return Outline((_BATCH, _SIDE, vector.numel()), vector.dtype, vector.device)
+def _convolutions(piece: Piece) -> Iterator[Conv]:
+    return (each for top in piece.modules() for each in top.modules() if isinstance(each, Conv))
+
+
+def _likely_input(piece: Piece, axes: int) -> Outline:
+    """What the piece's first convolution, or else its norm, would take."""
+    conv = next(_convolutions(piece), None)
+    # Not `conv.weight`: a parametrisation would compute it, and may keep state.
+    owners = piece.modules() if conv is None else [conv]
+    tensors = (t for module in owners for t in (*module.parameters(), *module.buffers()))
+    like = next((t for t in tensors if not is_lazy(t)), torch.empty(0))
+    channels = like.shape[1] if like.dim() == axes + 2 else like.numel()
+    return Outline((_BATCH, *[_SIDE] * axes, channels), like.dtype, like.device)
 
 
 def _owner(piece: Piece) -> str:

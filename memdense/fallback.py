@@ -3,12 +3,10 @@
 import warnings
 from typing import Any
 
-import torch
-
 from .compiling import runs_while_tracing
 from .engine.obstacle import Obstacle
 from .engine.ops.backends import FallbackWarning
-from .engine.runner import Report, Route
+from .engine.runner import Route
 
 _COSTS = {
     "recomputed": "runs that part as ordinary modules, twice, which takes more time and memory",
@@ -20,28 +18,22 @@ class Warned:
     """The causes that one model has warned of. Its containers share it; a copy starts afresh."""
 
     def __init__(self) -> None:
-        self._complaints: set[str] = set()
+        self.complaints: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Warned, ()
 
-    def reporter(self) -> Report:
-        # A compiled graph would be guarded on the set, so it warns once per compilation.
-        complaints: set[str] = set() if torch.compiler.is_compiling() else self._complaints
-
-        def report(obstacle: Obstacle, route: Route) -> None:
-            if obstacle.complaint not in complaints:
-                _warn(*obstacle, route)
-                complaints.add(obstacle.complaint)
-
-        return report
+    def report(self, obstacle: Obstacle, route: Route) -> None:
+        _warn_once(self, *obstacle, route)
 
 
 @runs_while_tracing
-def _warn(name: str, complaint: str, remedy: str, route: Route) -> None:
-    warnings.warn(
-        f"{name} {complaint}, so memdense {_COSTS[route]}. The results are the same. To fuse it, "
-        f"{remedy}. print(memdense.explain(model)) lists every such part.",
-        FallbackWarning,
-        stacklevel=2,
-    )
+def _warn_once(warned: Warned, name: str, complaint: str, remedy: str, route: Route) -> None:
+    if complaint not in warned.complaints:
+        warnings.warn(
+            f"{name} {complaint}, so memdense {_COSTS[route]}. The results are the same. To fuse "
+            f"it, {remedy}. print(memdense.explain(model)) lists every such part.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        warned.complaints.add(complaint)

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from .dimensions import AvgPool, BatchNorm, Conv, MaxPool
 from .layers import Chain, DenseBlock, Transition
-from .stock import Inspector
+from .stock import Inspector, is_memdenses
 from .window import window_of
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,8 +45,7 @@ def check_input(features: Features, x: Tensor) -> None:
 def _known_modules(features: Features) -> Iterator[nn.Module]:
     inspector = Inspector()
     for child in features:
-        own = type(child).__module__.startswith("memdense.")
-        if not (own or type(child) in _LEAVES) or not inspector.is_stock(child):
+        if not (is_memdenses(child) or type(child) in _LEAVES) or not inspector.is_stock(child):
             return
         for module in child if isinstance(child, Transition) else (child,):
             known = type(module) in _LEAVES or (module is child and isinstance(child, DenseBlock))

@@ -25,6 +25,11 @@ class Inspector:
         return not (_has_own_hooks(module) or "forward" in state or "_conv_forward" in state)
 
 
+def is_memdenses(module: nn.Module) -> bool:
+    """Whether its class is one of memdense's own, and not a user's subclass."""
+    return type(module).__module__.startswith("memdense.")
+
+
 def is_stock_class(kind: type[nn.Module]) -> bool:
     # A compiled graph is guarded on what it passes.
     return _is_as_written(kind, kind.forward)

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -157,11 +158,18 @@ def sync_converted(name):
     joined_batch(*converted_pair(CPU, build), shape=shape, sync=how)
 
 
-def sync_compiled():
-    def compiled(model):
-        synchronise(model).compile(backend="aot_eager", fullgraph=True)
+def sync_compiled(ranks):
+    counter = CompileCounterWithBackend("aot_eager")
 
+    def compiled(model):
+        synchronise(model)
+        if dist.get_rank() in ranks:
+            model.compile(backend=counter)
+
+    torch.compiler.reset()
     joined_batch(*model_pair(CPU), sizes=(3, 2), sync=compiled)
+    operators = [str(node.target) for graph in counter.graphs for node in graph.graph.nodes]
+    assert operators.count("memdense.forward.default") == (4 if dist.get_rank() in ranks else 0)
 
 
 def sync_second_derivatives():
@@ -251,7 +259,8 @@ CASES = {
     "sync with some norms in eval mode": sync_with_some_norms_in_eval_mode,
     "sync of timm": partial(sync_converted, "timm"),
     "sync of monai": partial(sync_converted, "monai 3-D"),
-    "sync compiled": sync_compiled,
+    "sync compiled": partial(sync_compiled, (0, 1)),
+    "sync compiled in one process": partial(sync_compiled, (1,)),
     "sync with second derivatives": sync_second_derivatives,
     "sync in bfloat16": sync_in_bfloat16,
     "sync in groups of one": sync_in_groups_of_one,

@@ -197,8 +197,10 @@ def test_a_class_that_is_patched_later_takes_effect(monkeypatch):
     densenet = torchvision.models.densenet
     forward = densenet._DenseBlock.forward
     monkeypatch.setattr(densenet._DenseBlock, "forward", lambda self, x: forward(self, x).sin())
-    assert_same(*(step(model, x) for model in models))
+    with pytest.warns(FallbackWarning, match="features.denseblock1 has a replaced forward"):
+        assert_same(*(step(model, x) for model in models))
     monkeypatch.undo()
+    models = converted_pair(CPU, small_torchvision)
     monkeypatch.setattr(
         densenet._DenseLayer, "bn_function", lambda s, xs: s.conv1(torch.cat(xs, 1))
     )
@@ -252,6 +254,26 @@ class Joined(nn.Module):
 def test_inside_a_larger_network(build, ordinary_norms):
     plain, model = converted_pair(CPU, build)
     assert_same_step(CPU, plain, model, CPU.images(2, 3, 64, 64), ordinary_norms)
+
+
+def test_a_copy_keeps_a_users_subclass():
+    models = converted_pair(CPU, small_torchvision)
+    for block in (model.features.denseblock1 for model in models):
+
+        class Shifted(type(block)):
+            def forward(self, x):
+                return super().forward(x).sin()
+
+        block.__class__ = Shifted
+    assert_same_step(CPU, *map(copy.deepcopy, models), CPU.images(*IMAGES))
+
+
+def test_volumes_have_the_plain_type_under_autocast(device):
+    models = [m.to(device, torch.float32) for m in converted_pair(CPU, lambda: monai_net(3))]
+    x = torch.randn(2, 3, 16, 16, 16, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        for end in (4, 5, 6, 8):
+            assert models[1].features[:end](x).dtype == models[0].features[:end](x).dtype
 
 
 def test_a_bare_block():

@@ -135,3 +135,30 @@ def test_bare_blocks_plain_models_and_others():
     ] * 2
     with pytest.raises(ValueError, match="Linear holds no dense block"):
         memdense.explain(nn.Linear(2, 2))
+
+
+def test_it_computes_no_parametrisation_and_takes_a_lazy_module():
+    _, model = model_pair(CPU)
+    nn.utils.parametrizations.spectral_norm(model.features.conv0, n_power_iterations=1)
+    state = copy.deepcopy(model.state_dict())
+    assert "is a ParametrizedConv2d, not a Conv2d" in memdense.explain(model)[0].reason
+    assert all(map(torch.equal, state.values(), model.state_dict().values()))
+    model.features.conv0 = nn.LazyConv2d(6, 7, bias=False)
+    assert memdense.explain(model)[0].route == "ordinary"
+
+
+def test_a_patched_function_and_a_forward_of_ones_own(monkeypatch):
+    _, model = model_pair(CPU)
+    model.features.denseblock1.forward = torch.sin
+    assert "forward of your own" in memdense.explain(model)[1].reason
+    monkeypatch.setattr(nn.functional, "relu", nn.functional.elu)
+    assert {row.route for row in memdense.explain(model)} == {"ordinary"}
+
+
+def test_a_compiled_model_warns_once_too():
+    _, model = model_pair(CPU)
+    model.features.denseblock1.denselayer1.relu1 = nn.Softsign()
+    assert len(warnings_of(model)) == 1
+    torch.compiler.reset()
+    model.compile(backend="eager", fullgraph=True)
+    assert warnings_of(model) == []

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import memdense
 from memdense import FallbackWarning
 from support import (
     CPU,
@@ -160,6 +161,53 @@ def test_a_hook_on_a_whole_block_or_transition_keeps_it_fused(name):
     for model in (plain, efficient):
         model.features.get_submodule(name).register_forward_hook(lambda *a: a[2].sin())
     assert_same_step(CPU, plain, efficient, CPU.images(2, 3, 16, 16))
+
+
+LATER_EDITS = {
+    "block": lambda f: f.denseblock2.register_forward_hook(lambda *a: a[2].sin()),
+    "own block": lambda f: f.denseblock1.register_forward_hook(lambda *a: a[2].sin()),
+    "layer": lambda f: f.denseblock1.denselayer2.register_forward_hook(lambda *a: a[2].sin()),
+    "module": lambda f: setattr(f.denseblock1.denselayer2, "relu2", nn.Tanh()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+@pytest.mark.parametrize("edit", LATER_EDITS.values(), ids=LATER_EDITS)
+@pytest.mark.parametrize("name", ["norm0", "denseblock1.denselayer1.conv2"])
+def test_an_edit_that_a_hook_makes_takes_effect_in_the_same_pass(name, edit):
+    models, x = model_pair(CPU), CPU.images(2, 3, 16, 16)
+    for features in (model.features for model in models):
+        module = features.get_submodule(name)
+        module.register_forward_hook(lambda *_, features=features: (edit(features), None)[1])
+    assert_same(*(step(model, x) for model in models))
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+@pytest.mark.parametrize(
+    ("name", "size", "layout"),
+    [
+        ("norm5", 8, torch.contiguous_format),
+        ("norm5", 16, torch.channels_last),
+        ("transition1.norm", 16, torch.channels_last),
+    ],
+    ids=str,
+)
+def test_a_relu_may_overwrite_a_blocks_output_inside_features(name, size, layout):
+    models = [nn.Sequential(model.features, nn.ReLU(inplace=True)) for model in model_pair(CPU)]
+    for model in models:
+        model[0].set_submodule(name, nn.Identity())
+    x = CPU.images(3, 3, size, size).contiguous(memory_format=layout)
+    assert_same(*(step(model, x) for model in models))
+
+
+def test_modules_around_the_stem_and_a_wrapped_block_cost_no_fusion():
+    models = model_pair(CPU)
+    for model in models:
+        model.features.denseblock1 = nn.Sequential(model.features.denseblock1, nn.Tanh())
+        children = {"a": nn.Tanh(), "b": nn.Softsign(), **model.features._modules}
+        model.features._modules = children
+    assert_same_step(CPU, *models, CPU.images(2, 3, 16, 16))
+    assert [row.route for row in memdense.explain(models[1])] == ["fused"] * 4
 
 
 def test_a_global_hook_reaches_every_module():

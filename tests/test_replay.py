@@ -83,6 +83,16 @@ def test_a_3d_stem_runs_a_share_of_its_channels_at_a_time(norm, act, shares):
     assert sum(event.name == "aten::max_pool3d" for event in profile.events()) == shares
     plain(x)
     assert_same(step(efficient, x), step(plain, x))
+    if norm == "instance":
+        assert_same(*({"unbatched": model.features[:4](x[0])} for model in (efficient, plain)))
+
+
+def test_an_input_that_was_made_in_inference_mode(models, x):
+    with torch.inference_mode():
+        maps = torch.cat([x, x.sin()], 1)
+    for model in models:
+        loss_of(model.features.denseblock1(maps)).backward()
+    assert_same(*map(state_of, models))
 
 
 def test_changes_between_forward_and_backward_do_not_reach_it(models, x):
@@ -135,9 +145,12 @@ def test_dropout_keeps_its_masks():
     assert_same(*results)
 
 
-def test_under_the_real_compiler_statistics_move_once(models, x):
+@pytest.mark.parametrize("norm", [lambda norm: norm, NORMS["group"]], ids=["batch", "group"])
+def test_compiled_with_two_forwards_before_one_backward(models, x, norm):
     torch.compiler.reset()
-    plain, efficient = (model.features.denseblock1 for model in models)
-    efficient.compile(fullgraph=True)
+    blocks = [with_norms(model, norm).features.denseblock1 for model in models]
+    blocks[1].compile(fullgraph=True, backend="aot_eager")
     x = torch.cat([x, x.sin()], 1)
-    assert_same(step(efficient, x), step(plain, x))
+    for block in blocks:
+        (loss_of(block(x)) + loss_of(block(x.cos()))).backward()
+    assert_same(*map(state_of, blocks))

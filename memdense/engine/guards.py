@@ -51,6 +51,10 @@ def obstacle_to(x: Tensor) -> Obstacle | None:
     if x.device.type not in _DEVICES or x.dtype not in _DTYPES:
         complaint = f"is {x.dtype} on {x.device.type}"
         return Obstacle("the input", complaint, "use a floating-point type on the CPU, CUDA or MPS")
+    return obstacle_to_any_call()
+
+
+def obstacle_to_any_call() -> Obstacle | None:
     for mode in _get_current_function_mode_stack():
         if type(mode) is not DeviceContext:
             return _inside(type(mode).__name__)

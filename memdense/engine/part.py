@@ -13,6 +13,7 @@ from .ops.backends import Backend
 from .ops.peers import Peers
 from .running import Tracker, update_running
 from .schedules.base import Outline, Schedule, outline_of
+from .schedules.stage import Stage
 from .schedules.stem import Stem
 from .statistics import NormSettings
 
@@ -88,18 +89,24 @@ class Part:
                 layout = suggest_memory_format(self.final_filters)
             widened = self.weights.frozen_dtype if isinstance(self.schedule, Stem) else None
             dtype = torch.promote_types(self.dtype, widened or self.dtype)
+            volumes = len(self.input.shape) == 5
+            if volumes and self.input.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+                dtype = torch.promote_types(dtype, torch.float32)  # As its 3-D pooling does.
         # Whether torch's 3-D operators keep this layout depends on the device and the size.
         if layout == torch.channels_last_3d and self.weights.filters:
             layout = torch.contiguous_format
         return layout, dtype
 
 
-def run_parts(parts: list[Part], x: Tensor) -> Tensor:
-    """Parts hand each other channels-last tensors. The last output has the plain form."""
+def run_parts(parts: list[Part], x: Tensor, *, editable: bool = False) -> Tensor:
+    """Parts hand each other channels-last tensors. The last output has the plain form.
+
+    It may be a block's buffer, which backward needs, unless it is contiguous or `editable`.
+    """
     if type(x) not in ORDINARY_TYPES:
         # A subclass labels the result as it would that of any other function.
         def unlabelled(x: Tensor) -> Tensor:
-            return run_parts(parts, x.as_subclass(Tensor))
+            return run_parts(parts, x.as_subclass(Tensor), editable=editable)
 
         labelled: Tensor = type(x).__torch_function__(unlabelled, (type(x),), (x,), {})
         return labelled
@@ -107,4 +114,8 @@ def run_parts(parts: list[Part], x: Tensor) -> Tensor:
     for part in parts:
         form = part.plain_form(form)
         x = part.run(x)
-    return x.contiguous(memory_format=form[0]).to(form[1])
+    (layout, dtype), last = form, parts[-1].schedule
+    is_buffer = x.requires_grad and isinstance(last, Stage) and not last.transition
+    if is_buffer and (editable or layout == torch.contiguous_format):
+        return x.to(dtype, copy=True, memory_format=layout)
+    return x.contiguous(memory_format=layout).to(dtype)

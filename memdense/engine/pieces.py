@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..dimensions import Conv
 from ..stock import Inspector, has_own_helpers
@@ -24,6 +25,10 @@ class Dropout(NamedTuple):
     rate: float = 0.0  # 0 in eval mode.
     axes: int | None = None  # If whole channels go: how many axes each is taken to have.
 
+    def apply(self, x: Tensor) -> Tensor:
+        function = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)[self.axes or 0]
+        return function(x, self.rate) if self.rate else x
+
 
 _NO_DROPOUT = Dropout()
 
@@ -35,6 +40,8 @@ class Settings(NamedTuple):
 
 class Piece(NamedTuple):
     role: Role
+    # Its last child's index in the container that was called, then any layer's index in that child.
+    place: tuple[int, ...]
     settings: Settings
     prefix: str  # Of the names in `calls` and `obstacle`.
     # The modules that it comes down to, in order. None if it does not show that.
@@ -52,10 +59,12 @@ class Piece(NamedTuple):
 
     def blocked_by(self, obstacle: Obstacle) -> "Piece":
         """With `obstacle`, unless it has one already."""
-        return Piece(*self[:4], self.obstacle or obstacle, *self[5:])
+        return self if self.obstacle else self._replace(obstacle=obstacle)
 
 
-def layer_pieces(block: nn.Module, prefix: str, settings: Settings) -> list[Piece]:
+def layer_pieces(
+    block: nn.Module, place: tuple[int, ...], prefix: str, settings: Settings
+) -> list[Piece]:
     """One for each layer of a dense block."""
     listed, inspector = isinstance(block, nn.ModuleDict), Inspector()
     pieces: list[Piece] = []
@@ -69,9 +78,8 @@ def layer_pieces(block: nn.Module, prefix: str, settings: Settings) -> list[Piec
         if obstacle and listed:
             # It can see each earlier map, and ask for its gradient. So each has to exist.
             pieces = [piece.blocked_by(obstacle) for piece in pieces]
-        pieces.append(
-            Piece("layer", settings, own, calls, obstacle, layer, dropout, listed, not pieces)
-        )
+        fields = (settings, own, calls, obstacle, layer, dropout, listed, not pieces)
+        pieces.append(Piece("layer", (*place, len(pieces)), *fields))
     return pieces
 
 
@@ -82,14 +90,20 @@ def stem_pieces(calls: Sequence[Named], prefix: str, settings: Settings) -> list
         if not groups or isinstance(call[1], Conv):
             groups.append([])
         groups[-1].append(call)
-    # A module on its own keeps no more than its input anyway.
-    return [Piece("stem" if len(each) > 1 else "other", settings, prefix, each) for each in groups]
+    pieces, count = [], 0
+    for group in groups:
+        count += len(group)
+        # A module on its own keeps no more than its input, and preprocessing keeps nothing.
+        inner = (each for _, module in group for each in module.modules())
+        stem = len(group) > 1 and any(isinstance(each, Conv) for each in inner)
+        pieces.append(Piece("stem" if stem else "other", (count - 1,), settings, prefix, group))
+    return pieces
 
 
-def lone_piece(call: Named, prefix: str, settings: Settings) -> Piece:
+def lone_piece(call: Named, place: tuple[int, ...], prefix: str, settings: Settings) -> Piece:
     """A SyncBatchNorm is fused so that it needs no GPU where the rest of the model needs none."""
     synced = isinstance(call[1], nn.SyncBatchNorm) and group_of(call[1]) is not None
-    return Piece("norm" if synced else "other", settings, prefix, [call])
+    return Piece("norm" if synced else "other", place, settings, prefix, [call])
 
 
 def _open_layer(layer: Any, listed: bool, inspector: Inspector) -> tuple[list[Named], Dropout]:

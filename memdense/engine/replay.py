@@ -9,7 +9,6 @@ from itertools import chain, repeat
 from math import gcd
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,7 +18,6 @@ from .guards import ORDINARY_TYPES
 from .known import REPEATABLE, full_name
 from .pieces import Piece
 
-_DROPOUTS = {None: F.dropout, 1: F.dropout1d, 2: F.dropout2d, 3: F.dropout3d}
 _STEM_SHARES = 4
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
@@ -34,7 +32,13 @@ def can_replay(piece: Piece) -> bool:
         and not getattr(acting[0], "inplace", False)  # It would write to the input.
         and all(full_name(type(module)) in REPEATABLE and is_stock(module) for module in modules)
         and all(type(tensor) in ORDINARY_TYPES for tensor in _parameters(called))
+        # A compiled checkpoint would save the very buffers that it moves.
+        and not (torch.compiler.is_compiling() and any(map(_moves_statistics, modules)))
     )
+
+
+def _moves_statistics(module: nn.Module) -> bool:
+    return module.training and getattr(module, "track_running_stats", False)
 
 
 def replay(piece: Piece, maps: Sequence[Tensor]) -> Tensor:
@@ -42,10 +46,8 @@ def replay(piece: Piece, maps: Sequence[Tensor]) -> Tensor:
     modules = [module for _, module in piece.calls or ()]
     if piece.role == "stem" and (shares := _stem_shares(modules)) > 1:
         narrowed = ([_share(module, n, shares) for module in modules] for n in range(shares))
-        return torch.cat([_checkpointed(each, maps) for each in narrowed], 1)
-    result = _checkpointed(modules, maps)
-    rate, axes = piece.dropout
-    return _DROPOUTS[axes](result, rate) if rate else result
+        return torch.cat([_checkpointed(each, maps) for each in narrowed], -4)
+    return piece.dropout.apply(_checkpointed(modules, maps))
 
 
 def _checkpointed(live: Sequence[nn.Module], maps: Sequence[Tensor]) -> Tensor:
@@ -53,6 +55,8 @@ def _checkpointed(live: Sequence[nn.Module], maps: Sequence[Tensor]) -> Tensor:
     compiling = torch.compiler.is_compiling()
     turns = None if compiling else chain([live], repeat([_copy(module) for module in live]))
     count = len(maps)
+    # The plain model would save only a copy of these.
+    maps = [x.clone() if not compiling and x.is_inference() else x for x in maps]
 
     def run(*tensors: Tensor) -> Tensor:
         x = tensors[0] if count == 1 else torch.cat(tensors[:count], 1)

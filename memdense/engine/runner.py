@@ -15,13 +15,15 @@ from .recompute import Recompute, choose_kept
 from .replay import can_replay, replay
 
 Route = Literal["fused", "recomputed", "ordinary"]
+# Reads the pieces that follow a place, or all of them.
+Reading = Callable[[tuple[int, ...] | None], Sequence[Piece]]
 Report = Callable[[Obstacle, Route], None]
 
 
-def run_pieces(pieces: Sequence[Piece], x: Tensor, report: Report) -> Tensor:
+def run_pieces(pieces_after: Reading, x: Tensor, report: Report) -> Tensor:
     """`report` hears of each piece that is not fused, if that costs training memory."""
     # Layers that are not fused add to a list, so that none holds a concatenation for long.
-    maps = [x]
+    maps, pieces = [x], pieces_after(None)
     while pieces:
         if pieces[0].role != "layer" or pieces[0].opens_block:
             maps = [_joined(maps)]
@@ -29,9 +31,13 @@ def run_pieces(pieces: Sequence[Piece], x: Tensor, report: Report) -> Tensor:
         if parts:
             maps = [_joined(maps)]
             choose_kept(parts, modes, maps[0].requires_grad)
-            maps = [run_parts(parts, maps[0])]
+            edited = len(pieces) > 0 and not (pieces[0].listed or can_replay(pieces[0]))
+            maps = [run_parts(parts, maps[0], editable=edited)]
         else:
-            maps, pieces = _run_unfused(pieces[0], maps, report), pieces[1:]
+            piece, *pieces = pieces
+            maps = _run_unfused(piece, maps, report)
+            if pieces and not can_replay(piece):  # A user's code may have changed what is to come.
+                pieces = pieces_after(piece.place)
     return _joined(maps)
 
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..stock import Inspector
-from .guards import obstacle_to
 from .known import full_name
 from .obstacle import Obstacle
 from .ops.peers import Peers
@@ -35,18 +34,22 @@ def groups_within(container: nn.Module) -> list[str]:
     return [group for group in dict.fromkeys(map(group_of, norms)) if group is not None]
 
 
-def disagreement(container: nn.Module, x: Tensor, groups: list[str]) -> Obstacle | None:
-    """Ask the other processes whether they can fuse what this one can.
+@torch._disable_dynamo
+def disagreement(
+    container: nn.Module, x: Tensor, obstacle: Obstacle | None, groups: list[str]
+) -> Obstacle | None:
+    """Ask the other processes whether they can fuse what this one can, given its `obstacle` to `x`.
 
     The engine's messages are not those of torch's SyncBatchNorm, so a process that fell back alone
-    would hang them all. Like that module, this waits for the GPU except during a capture.
+    would hang them all. Like that module, this waits for the GPU except during a capture. It is
+    never compiled, because one process may run eagerly while another does not.
     """
-    if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
     _, *inner = container.modules()
     is_stock = Inspector().is_stock
     state = [(full_name(type(module)), is_stock(module), module.training) for module in inner]
-    digest = zlib.crc32(repr((state, obstacle_to(x))).encode())
+    digest = zlib.crc32(repr((state, obstacle)).encode())
     mine = torch.tensor([digest, x.numel()], device=x.device)
     everyone = [pair for group in groups for pair in Peers(group).gather(mine).tolist()]
     if any(other != digest for other, _ in everyone):
