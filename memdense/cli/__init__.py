@@ -4,9 +4,13 @@ import typer
 
 from ..measure import silence_profiler
 from .compare import compare_command
+from .predict import predict_command
+from .train import train_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compare")(compare_command)
+app.command("train")(train_command)
+app.command("predict")(predict_command)
 
 
 @app.callback()
