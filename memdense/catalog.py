@@ -33,6 +33,11 @@ class Network(NamedTuple):
         )
 
     @property
+    def name(self) -> str:
+        """The one spelling, among those that `parse` takes, that is stored."""
+        return str(self.depth) if self.family == "imagenet" else f"{self.family}-{self.depth}"
+
+    @property
     def title(self) -> str:
         family = "BC-" if self.family == "bc" else ""
         growth = "" if self.growth_rate is None else f" (k={self.growth_rate})"
@@ -48,8 +53,8 @@ class Network(NamedTuple):
         if self.family == "imagenet":
             options["weights"] = weights
             return _IMAGENET_MODELS[str(self.depth)](**options)
-        if weights:
+        if weights == "imagenet":
             raise ValueError(f"no {weights} weights exist for {self.title}; use model 121")
         if self.family == "basic":
             options |= {"bottleneck": False, "compression_rate": 1}
-        return DenseNetBC(self.depth, **options)
+        return DenseNetBC(self.depth, weights=weights, **options)
