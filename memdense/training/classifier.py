@@ -1,0 +1,45 @@
+"""A trained model with its class names and its preprocessing."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..catalog import Network
+from ..images import Preprocessing, read_image
+from .checkpoint import checkpoint_at, read_checkpoint
+
+# The central 224 pixels of 256, as torchvision evaluates these weights.
+_IMAGENET = Preprocessing(224, border=1 / 16)
+
+
+class Classifier(NamedTuple):
+    model: nn.Module
+    classes: list[str]
+    preprocessing: Preprocessing
+
+    @classmethod
+    def from_imagenet(cls, network: Network) -> "Classifier":
+        # Imported here, since a run's classifier works without the train extra.
+        from torchvision.models import DenseNet121_Weights
+
+        classes = DenseNet121_Weights.IMAGENET1K_V1.meta["categories"]
+        return cls(network.build("imagenet").eval(), classes, _IMAGENET)
+
+    @classmethod
+    def from_run(cls, path: Path) -> "Classifier":
+        run = read_checkpoint(checkpoint_at(path))
+        model = run.settings.network.build(
+            num_classes=len(run.classes), in_channels=run.preprocessing.channels
+        )
+        model.load_state_dict(run.model)
+        return cls(model.eval(), run.classes, run.preprocessing)
+
+    @torch.no_grad()
+    def top_classes(self, path: Path, count: int) -> list[tuple[str, float]]:
+        """Names with their probabilities, the likeliest first."""
+        pixels = self.preprocessing(read_image(path)).to(next(self.model.parameters()).device)
+        best = self.model(pixels[None])[0].softmax(0).topk(min(count, len(self.classes)))
+        names = [self.classes[index] for index in best.indices.tolist()]
+        return list(zip(names, best.values.tolist(), strict=True))

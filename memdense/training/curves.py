@@ -1,0 +1,26 @@
+"""A run's loss and accuracy as a picture."""
+
+from typing import BinaryIO
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from .checkpoint import Checkpoint
+
+
+def draw_curves(run: Checkpoint, file: BinaryIO) -> None:
+    epochs, losses, accuracies = (
+        [epoch[name] for epoch in run.metrics] for name in ("epoch", "val_loss", "val_accuracy")
+    )
+    figure = Figure(figsize=(9, 3.5))
+    figure.suptitle(run.settings.network.title)
+    loss, accuracy = figure.subplots(1, 2, gridspec_kw={"bottom": 0.15, "top": 0.82})
+    loss.plot(*zip(*run.curve, strict=True), label="Training")
+    loss.plot(epochs, losses, "o-", markersize=3, label="Validation")
+    loss.legend(frameon=False)
+    accuracy.plot(epochs, accuracies, "o-", markersize=3, color="C1")
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes, title in ((loss, "Loss"), (accuracy, "Validation accuracy")):
+        axes.set(title=title, xlabel="Epoch", xlim=(0, 1.02 * run.settings.epochs))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file, format="png", dpi=110)

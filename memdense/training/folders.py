@@ -1,0 +1,88 @@
+"""Images in a folder for each class."""
+
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+
+from ..images import find_files, is_hidden, is_image
+from .data import Data, Split, some_of
+
+_HELD_OUT = 0.1
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+Classes = dict[str, list[Path]]
+
+
+def read_folders(root: Path, seed: int) -> Data:
+    """`root` holds train/ and perhaps val/, or the class folders themselves."""
+    has_train = (root / "train").is_dir()
+    if not has_train:
+        _refuse_splits_as_classes(root)
+    train, ignored = _read_classes(root / "train" if has_train else root)
+    if len(train) < 2:
+        raise ValueError(f"{root} needs at least two classes to train on, and has {len(train)}")
+
+    notes = []
+    if (root / "val").is_dir():
+        val, also_ignored = _read_classes(root / "val")
+        ignored += also_ignored
+        _require_same_classes(root, train, val)
+    else:
+        train, val = _hold_out(train, seed)
+        if not any(val.values()):
+            raise ValueError(f"{root} has no val/, and no class has a second image to hold out")
+        notes.append(f"There is no val/, so {_HELD_OUT:.0%} of each class is held out.")
+    if ignored:
+        notes.append(f"Left out, as not images by their extension: {some_of(ignored, most=3)}")
+    names = sorted(train)
+    return Data(names, _labelled(train, names), _labelled(val, names), notes)
+
+
+def _refuse_splits_as_classes(root: Path) -> None:
+    if found := sorted(path.name for path in root.iterdir() if path.name.lower() in _SPLIT_NAMES):
+        raise ValueError(f"{root} has {some_of(found)} but no train/. Name them train/ and val/")
+
+
+def _read_classes(folder: Path) -> tuple[Classes, list[Path]]:
+    """The images of each class, and the files that are not images."""
+    entries = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    if loose := [path for path in entries if path.is_file() and is_image(path)]:
+        raise ValueError(f"each image must be in its class's folder, unlike {some_of(loose)}")
+    classes: Classes = {}
+    ignored, empty = [], []
+    for entry in filter(Path.is_dir, entries):
+        files = find_files(entry)
+        images = list(filter(is_image, files))
+        ignored += [path for path in files if not is_image(path)]
+        # macOS and Linux spell accents with different code points.
+        classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
+        if not images:
+            empty.append(entry)
+    if empty:
+        raise ValueError(f"these class folders hold no images: {some_of(empty)}")
+    return classes, ignored
+
+
+def _require_same_classes(root: Path, train: Classes, val: Classes) -> None:
+    only = {"train": train.keys() - val.keys(), "val": val.keys() - train.keys()}
+    if lines := [f"only {name}/ has {some_of(sorted(own))}" for name, own in only.items() if own]:
+        raise ValueError(f"the classes of {root} differ: {'; '.join(lines)}")
+
+
+def _hold_out(classes: Classes, seed: int) -> tuple[Classes, Classes]:
+    train, val = {}, {}
+    for name, paths in classes.items():
+        count = max(1, round(_HELD_OUT * len(paths))) if len(paths) > 1 else 0
+        # A generator for each class, so that a change to one leaves the others' splits alone.
+        order = np.random.default_rng([seed, len(paths)]).permutation(len(paths))
+        val[name] = [paths[index] for index in sorted(order[:count])]
+        train[name] = [paths[index] for index in sorted(order[count:])]
+    return train, val
+
+
+def _labelled(classes: Classes, names: list[str]) -> Split:
+    return Split(
+        [path for name in names for path in classes[name]],
+        [label for label, name in enumerate(names) for _ in classes[name]],
+    )

@@ -1,0 +1,68 @@
+"""All that decides a run's result, other than its images."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..catalog import Network
+from ..step import Precision
+from .recipes import RecipeName
+
+
+class Settings(NamedTuple):
+    """Each is named after its option, and checkpoints store it under that name."""
+
+    model: str
+    growth_rate: int | None
+    weights: str | None
+    efficient: bool
+    dropout: float
+    recipe: RecipeName
+    epochs: int
+    image_size: int
+    batch_size: int
+    lr: float
+    weight_decay: float
+    label_smoothing: float
+    augment: bool
+    seed: int
+    precision: Precision
+    device: str
+    sync_bn: bool
+    processes: int
+
+    @property
+    def network(self) -> Network:
+        return Network.parse(self.model, self.growth_rate)
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail only after every image had been read."""
+        with torch.device("meta"):
+            self.network.build(drop_rate=self.dropout, efficient=False)
+        if self.batch_size < self.processes:
+            raise ValueError(
+                f"--batch-size {self.batch_size} is shared among all {self.processes} processes, "
+                "and leaves some of them no image"
+            )
+        if self.sync_bn and self.device == "cpu" and not self.efficient:
+            raise ValueError(
+                "--sync-bn with --plain needs GPUs: torch's own SyncBatchNorm does not run on a "
+                "CPU. Leave out one of the two"
+            )
+
+    def changes_since(self, before: "Settings") -> list[str]:
+        return [
+            f"{_label(name)} was {_shown(old)} and is now {_shown(new)}"
+            for name, old, new in zip(self._fields, before, self, strict=True)
+            if old != new
+        ]
+
+
+def _label(name: str) -> str:
+    return "the number of processes" if name == "processes" else f"--{name.replace('_', '-')}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "not set" if value is None else str(value)

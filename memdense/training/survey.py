@@ -1,0 +1,86 @@
+"""One pass over every image before training: to find bad files, statistics and changes."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..images import Preprocessing, central_square
+from .data import Data, Split, some_of
+
+
+class Survey(NamedTuple):
+    preprocessing: Preprocessing
+    # Of the pixels and their order, under names such as "train/cat".
+    checksums: dict[str, int]
+
+
+class _Summary(NamedTuple):
+    mode: str
+    checksum: int
+    extreme: float
+    moments: NDArray[np.float64]  # The mean and the mean square of each channel.
+
+
+class _Statistics:
+    """Deep images are summed apart, since their scale is known only at the end."""
+
+    def __init__(self) -> None:
+        self.count, self.colour, self.deep_white = 0, False, 0.0
+        self.shallow, self.deep = np.zeros((2, 3)), np.zeros((2, 3))
+
+    def add(self, image: _Summary) -> None:
+        self.count += 1
+        self.colour |= image.mode == "RGB"
+        if image.mode == "F":
+            self.deep += image.moments
+            self.deep_white = max(self.deep_white, image.extreme)
+        else:
+            self.shallow += image.moments
+
+    def preprocessing(self, size: int) -> Preprocessing:
+        powers = np.array([[1], [2]])
+        sums = self.shallow / 255**powers + self.deep / (self.deep_white or 1) ** powers
+        mean, square = sums[:, : 3 if self.colour else 1] / self.count
+        variance = square - mean**2
+        std = np.sqrt(np.where(variance > 1e-12, variance, 1))  # A channel may be constant.
+        return Preprocessing(
+            size, tuple(mean.tolist()), tuple(std.tolist()), self.deep_white or None
+        )
+
+
+def survey(data: Data, size: int, threads: int, advance: Callable[[], None]) -> Survey:
+    statistics = _Statistics()
+    checksums: dict[str, int] = {}
+    problems = []
+    for name, split in (("train", data.train), ("val", data.val)):
+        for label, summary in zip(split.labels, _summaries(split, size, threads), strict=True):
+            advance()
+            if isinstance(summary, str):
+                problems.append(summary)
+                continue
+            key = f"{name}/{data.classes[label]}"
+            checksums[key] = zlib.crc32(summary.checksum.to_bytes(4), checksums.get(key, 0))
+            if split is data.train:
+                statistics.add(summary)
+    if problems:
+        raise ValueError("mend or remove these images:\n" + some_of(problems, "\n", most=50))
+    return Survey(statistics.preprocessing(size), checksums)
+
+
+def _summaries(split: Split, size: int, threads: int) -> Iterator[_Summary | str]:
+    def summarise(index: int) -> _Summary | str:
+        try:
+            image = split.image(index)
+        except (OSError, ValueError) as error:
+            return str(error)
+        values = central_square(image, size).reshape(-1, size * size).astype(np.float64)
+        moments = np.array([values.sum(1), np.square(values).sum(1)]) / size**2
+        extreme = float(np.abs(values).max()) if image.mode == "F" else 255
+        return _Summary(image.mode, zlib.crc32(image.tobytes()), extreme, moments)
+
+    with ThreadPool(threads) as pool:
+        yield from pool.imap(summarise, range(len(split.labels)), chunksize=16)

@@ -1,0 +1,69 @@
+"""The processes that train together: those that torchrun started, or this one alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..machine import find_device
+
+T = TypeVar("T")
+
+
+class Team(NamedTuple):
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def copy_leaders_buffers(self, model: nn.Module) -> None:
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+    def from_leader(self, call: Callable[[], T]) -> T:
+        """Only the leader calls. Every process gets its result, or its refusal."""
+        if self.size == 1:
+            return call()
+        outcome: list[object] = [None]
+        if self.leads:
+            try:
+                outcome = [call()]
+            except (OSError, ValueError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+
+@contextmanager
+def join_team(device_name: str) -> Iterator[Team]:
+    device, size = find_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
+    if device.type == "cuda":
+        if size > 1:
+            if ":" in device_name:
+                raise ValueError("under torchrun each process takes its own GPU: use --device cuda")
+            device = find_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield Team(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Team(device, dist.get_rank(), size)
+    finally:
+        dist.destroy_process_group()
