@@ -1,5 +1,6 @@
 """Image files as the tensors that models expect."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,18 +47,28 @@ def read_image(path: Path) -> Image.Image:
     """The image, upright, in mode L, RGB or F. F is grey of more than 8 bits, with its values."""
     try:
         with Image.open(path) as file:
+            sixteen_bits = bool(re.search(r";16[BLN]", str(file.tile)))
             image = ImageOps.exif_transpose(file)
         if not image.mode.startswith(("I", "F")):
-            grey = image.mode in ("1", "L", "LA")
-            # Pillow warns if a palette with transparency goes straight to RGB.
-            opaque = image.convert("RGBA") if image.mode == "P" else image
-            return opaque.convert("L" if grey else "RGB")
+            return _in_eight_bits(image, sixteen_bits)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OSError(f"{path} cannot be read as an image: {error}") from error
     values = np.asarray(image, dtype=np.float32)
     if not np.isfinite(values).all():
         raise ValueError(f"{path} holds pixels that are NaN or infinite")
     return Image.fromarray(values)
+
+
+def _in_eight_bits(image: Image.Image, sixteen_bits: bool) -> Image.Image:
+    grey = image.mode in ("1", "L", "LA")
+    # Pillow warns if a palette with transparency goes straight to RGB.
+    image = (image.convert("RGBA") if image.mode == "P" else image).convert("L" if grey else "RGB")
+    if sixteen_bits and 0 < np.asarray(image).max() < 16:
+        raise ValueError(
+            "it holds 12 bits or fewer in 16-bit colour, of which Pillow reads only the top 8. "
+            "Save it as 16-bit grey, or scale it to the full range"
+        )
+    return image
 
 
 def central_square(image: Image.Image, size: int, border: float = 0) -> NDArray[np.float32]:

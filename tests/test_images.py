@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from skimage import data
+from skimage import data, io
 
-from memdense.images import find_images, load_image
+from memdense.images import Preprocessing, find_images, load_image, read_image
 
 
 @pytest.fixture
@@ -49,6 +49,25 @@ def test_deep_grey_is_scaled_and_not_clipped(load, dtype, top, name):
     deep = load(Image.fromarray((ramp * top).astype(dtype)), name)
     clean = load(Image.fromarray((ramp * 255).round().astype("u1")), "clean.png")
     torch.testing.assert_close(deep, clean, rtol=0, atol=0.02)
+
+
+def test_a_known_white_scales_deep_grey_without_clipping(tmp_path):
+    Image.fromarray(np.array([[0, 1000], [4000, 5000]], dtype="u2")).save(tmp_path / "scan.png")
+    pixels = Preprocessing(2, (0.0,), (1.0,), deep_white=4000)(read_image(tmp_path / "scan.png"))
+    assert pixels.tolist() == [[[0, 0.25], [1, 1.25]]]
+
+
+def test_sixteen_bit_colour_is_refused_only_if_few_levels_would_be_left(tmp_path, load, photo):
+    for name, scale in (("full.tif", 257), ("twelve.tif", 16)):
+        io.imsave(tmp_path / name, np.array(photo, dtype="u2") * scale, check_contrast=False)
+    assert torch.equal(load_image(tmp_path / "full.tif", 48), load(photo, "clean.png"))
+    with pytest.raises(OSError, match=r"twelve\.tif .* 12 bits or fewer"):
+        load_image(tmp_path / "twelve.tif", 48)
+
+
+def test_a_one_channel_model_gets_a_colour_image_in_grey(photo):
+    grey = Preprocessing(16, (0.5,), (0.2,))
+    assert torch.equal(grey(photo), grey(photo.convert("L")))
 
 
 def test_finds_images_as_people_keep_them(tmp_path):
