@@ -12,10 +12,11 @@ def draw_curves(run: Checkpoint, file: BinaryIO) -> None:
     epochs, losses, accuracies = (
         [epoch[name] for epoch in run.metrics] for name in ("epoch", "val_loss", "val_accuracy")
     )
-    figure = Figure(figsize=(9, 3.5))
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
     figure.suptitle(run.settings.network.title)
-    loss, accuracy = figure.subplots(1, 2, gridspec_kw={"bottom": 0.15, "top": 0.82})
-    loss.plot(*zip(*run.curve, strict=True), label="Training")
+    loss, accuracy = figure.subplots(1, 2)
+    training = "Training, with label smoothing" if run.settings.label_smoothing else "Training"
+    loss.plot(*zip(*run.curve, strict=True), label=training)
     loss.plot(epochs, losses, "o-", markersize=3, label="Validation")
     loss.legend(frameon=False)
     accuracy.plot(epochs, accuracies, "o-", markersize=3, color="C1")

@@ -37,7 +37,9 @@ def train(
         resumed = team.from_leader(lambda: stack.enter_context(output.claim(out, resume)))
         if resumed:
             _refuse_changes(out, settings.changes_since(resumed.settings))
-        elif (weights := settings.weights) and weights != "imagenet" and not Path(weights).is_file():
+        elif (
+            (weights := settings.weights) and weights != "imagenet" and not Path(weights).is_file()
+        ):
             raise FileNotFoundError(f"--weights {weights} is neither imagenet nor a file")
         images = len(data.train.labels) + len(data.val.labels)
         with progress_bar("Checking images", images, team.leads) as advance:
