@@ -1,0 +1,212 @@
+"""`memdense train`: its recipes, options and output."""
+
+import copy
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import memdense
+from memdense.images import Preprocessing, find_images, read_image
+from memdense.training.batches import Inputs, draw_moves, in_batches
+from memdense.training.data import Split
+from memdense.training.trainer import Trainer
+from support import counting_ops, run_python
+from training_support import (
+    TINY_RUN,
+    command,
+    make_folders,
+    metrics_in,
+    picture,
+    refusal,
+    same_weights,
+    train,
+)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return make_folders(tmp_path / "data")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def steps_of(data, out, *options):
+    """The optimiser's settings at each step, and the run's checkpoint."""
+    groups, step = [], Trainer._step
+
+    def spy(trainer, *args):
+        loss = step(trainer, *args)
+        groups.append(trainer.optimiser.param_groups[0] | {"kind": type(trainer.optimiser)})
+        return loss
+
+    with mock.patch.object(Trainer, "_step", spy):
+        return groups, train(data, out, *options)
+
+
+def test_the_metrics_are_those_of_the_saved_model(tmp_path, out, device):
+    data = make_folders(tmp_path / "data", train=3, val=3)
+    run = train(data, out, "--device", device, "--precision", "float32")
+    model = memdense.DenseNetBC(10, 2, num_classes=3)
+    assert memdense.load_weights(model, out / "checkpoint.pt") == ([], [])
+    images = torch.stack([run.preprocessing(read_image(p)) for p in find_images(data / "val")])
+    logits, labels = model.eval()(images).detach(), torch.arange(3).repeat_interleave(3)
+    first, last = metrics_in(out)
+    assert (first["epoch"], last["epoch"]) == (1, 2)
+    assert last["val_loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-4)
+    assert last["val_accuracy"] == pytest.approx((logits.argmax(1) == labels).double().mean())
+    assert [done for done, _ in run.curve] == [0.5, 1, 1.5, 2]
+    assert Image.open(out / "curves.png").format == "PNG"
+    visible = {path.name for path in out.iterdir()} - {".lock"}
+    assert visible == {"checkpoint.pt", "curves.png", "metrics.jsonl"}
+
+
+def test_plain_and_efficient_runs_agree(data, tmp_path):
+    with counting_ops() as counts:
+        plain = train(data, tmp_path / "plain", "--plain", "--recipe", "paper")
+        assert not counts
+        efficient = train(data, tmp_path / "efficient", "--recipe", "paper")
+        assert counts
+    torch.testing.assert_close(efficient.model, plain.model, rtol=1e-3, atol=1e-4)
+
+
+def test_the_default_recipe_warms_up_over_a_tenth_and_then_falls(data, out):
+    steps, run = steps_of(data, out, "--batch-size", 1, "--epochs", 3)
+    rates = np.array([step["lr"] for step in steps])
+    middles = (np.arange(27) + 0.5) / 27
+    np.testing.assert_allclose(rates, np.interp(middles, [0, 0.1, 1], [0, 1e-3, 0]))
+    assert (steps[0]["kind"], steps[0]["weight_decay"]) == (torch.optim.AdamW, 1e-4)
+    assert (run.settings.label_smoothing, run.settings.augment) == (0.1, False)
+
+
+def test_the_papers_recipe(data, out):
+    steps, run = steps_of(data, out, "--recipe", "paper", "--epochs", 4)
+    assert [step["lr"] for step in steps] == pytest.approx([0.1] * 4 + [0.01] * 2 + [0.001] * 2)
+    wanted = {"kind": torch.optim.SGD, "momentum": 0.9, "nesterov": True, "dampening": 0}
+    assert {name: steps[0][name] for name in wanted} == wanted
+    assert steps[0]["weight_decay"] == 1e-4
+    assert (run.settings.label_smoothing, run.settings.augment) == (0, True)
+
+
+@pytest.fixture(scope="module")
+def usual_run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("usual")
+    return train(make_folders(root / "data"), root / "out", "--epochs", 1)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--seed=1",
+        "--augment",
+        "--dropout=0.2",
+        "--lr=0.01",
+        "--weight-decay=1",
+        "--label-smoothing=0",
+        "--precision=bfloat16",
+    ],
+)
+def test_each_option_changes_the_weights(data, out, usual_run, option):
+    assert not same_weights(train(data, out, "--epochs", 1, option), usual_run)
+
+
+def test_augmentation_pads_by_an_eighth_crops_and_mirrors():
+    moves = draw_moves(4000, 32, np.random.default_rng(0))
+    assert len(np.unique(moves, axis=0)) == 9 * 9 * 2
+    split, preprocessing = Split(np.array([picture(0, 0)] * 8), [0] * 8), Preprocessing(32)
+    padded = F.pad(Inputs(split, preprocessing)[0][0], [4] * 4)
+    for index, (down, right, mirror) in enumerate(moves[:8]):
+        expected = padded[:, 4 + down : 36 + down, 4 + right : 36 + right]
+        pixels, _ = Inputs(split, preprocessing, moves)[index]
+        assert torch.equal(pixels, expected.flip(2) if mirror else expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "batch", "at_least", "sizes"),
+    [(9, 4, 2, [4, 5]), (10, 4, 2, [4, 4, 2]), (3, 8, 2, [3]), (2, 1, 2, [1, 1]), (11, 8, 4, [11])],
+)
+def test_a_tiny_last_batch_joins_the_one_before(count, batch, at_least, sizes):
+    assert [len(each) for each in in_batches(np.arange(count), batch, at_least)] == sizes
+
+
+def test_a_last_batch_of_one_trains_where_batchnorm_would_see_one_value(data, out):
+    run = train(data, out, "--image-size", 4, "--model", "basic-7", "--epochs", 1)
+    assert run.model["features.norm5.num_batches_tracked"] == 2
+
+
+def test_fine_tunes_a_run_on_other_classes(data, tmp_path, recwarn):
+    first = train(data, tmp_path / "first", "--epochs", 1)
+    other = make_folders(tmp_path / "other", classes=("a", "b"))
+    options = ["--weights", tmp_path / "first", "--lr", 0, "--epochs", 1]
+    second = train(other, tmp_path / "second", *options)
+    assert torch.equal(second.model["features.conv0.weight"], first.model["features.conv0.weight"])
+    assert len(second.model["classifier.bias"]) == 2
+    assert not [each for each in recwarn if "backbone" in str(each.message)]
+
+
+@pytest.mark.usefixtures("imagenet_weights")
+def test_fine_tunes_imagenet_weights(data, out):
+    network = ["--model", 121, "--growth-rate", 32, "--image-size", 32, "--weights", "imagenet"]
+    run = train(data, out, *network, "--epochs", 1, "--batch-size", 9, "--lr", 1e-5)
+    stem = memdense.DenseNet121(weights="imagenet").features.conv0.weight
+    assert 0 < (run.model["features.conv0.weight"] - stem).abs().max() < 1e-4
+
+
+def test_a_diverged_epoch_does_not_replace_the_checkpoint(data, out):
+    epoch, saved = Trainer.train_epoch, {}
+
+    def diverging(trainer, number):
+        if number == 2:
+            saved.update(copy.deepcopy(trainer.model.state_dict()))
+            trainer.model.classifier.bias.data.fill_(torch.nan)
+        return epoch(trainer, number)
+
+    with mock.patch.object(Trainer, "train_epoch", diverging):
+        assert "no longer finite" in refusal(data, out)
+    torch.testing.assert_close(torch.load(out / "checkpoint.pt")["model"], saved, rtol=0, atol=0)
+
+
+def test_a_terminal_gets_a_progress_bar(data, out, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}.items():
+        monkeypatch.setenv(name, value)
+    bar = command("train", data, "--out", out, *TINY_RUN, "--epochs", 1).stderr
+    for text in ("Epoch 1/1", "loss", "images/s", "peak"):
+        assert text in bar
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--model", "resnet"], "bc-DEPTH"),
+        (["--model", "bc-11"], "10 or 16"),
+        (["--image-size", 3], "4x4"),
+        (["--device", "tpu"], "device must be"),
+        (["--weights", "imagenet"], "no imagenet weights exist"),
+        (["--weights", "absent.pt"], "absent.pt is neither imagenet nor a file"),
+        (["--plain", "--sync-bn"], "--sync-bn with --plain needs GPUs"),
+        (["--data-dir", "."], "DATA must be"),
+    ],
+)
+def test_bad_options_exit_with_the_cause_and_leave_the_folder_free(data, out, options, message):
+    assert message in refusal(data, out, *options)
+    assert not list(out.glob("[!.]*"))
+
+
+def test_without_the_extra_train_says_how_to_get_it(data, out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    for name in ("run", "output", "curves"):
+        monkeypatch.delitem(sys.modules, f"memdense.training.{name}", raising=False)
+        monkeypatch.delattr(memdense.training, name, raising=False)
+    assert 'pip install ".[train]"' in refusal(data, out)
+
+
+def test_the_command_line_does_not_import_the_extra():
+    code = "import sys, memdense.cli; print(*{'torchvision', 'matplotlib'} & set(sys.modules))"
+    assert run_python("-c", code).strip() == ""

@@ -1,0 +1,138 @@
+"""Folders as people have them, and the named data sets."""
+
+import pickle
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.datasets import cifar
+
+from memdense.training.datasets import read_dataset
+from memdense.training.folders import read_folders
+from memdense.training.survey import survey
+from training_support import TINY_RUN, command, make_folders, picture, refusal, train
+
+
+@pytest.fixture
+def data(tmp_path):
+    return make_folders(tmp_path / "data")
+
+
+def training_inputs(root):
+    data = read_folders(root, seed=0)
+    preprocessing = survey(data, 8, threads=2, advance=lambda: None).preprocessing
+    images = map(data.train.image, range(len(data.train.labels)))
+    return torch.stack([preprocessing(image) for image in images])
+
+
+def test_trains_on_a_mixed_folder(tmp_path):
+    names = ["$x^$ [bold]", "Café crème", "[red]:smile:"]
+    data = make_folders(tmp_path / "[my] photos", names)
+    (data / "val" / names[1]).rename(data / "val" / unicodedata.normalize("NFD", names[1]))
+    folder, photo = data / "train" / names[0], picture(0, 0)
+    kinds = {"L": "grey.JPG", "P": "é p.GIF", "RGBA": "a.png", "CMYK": "c.jpeg", "1": "bits.bmp"}
+    for side, (mode, name) in enumerate(kinds.items(), 5):
+        photo.resize((side, 3 * side)).convert(mode).save(folder / name)
+    Image.fromarray(np.full((9, 9), 3000, np.uint16)).save(folder / "deep.TIF")
+    for stray in (".DS_Store", "._0.png", "Thumbs.db", "[b]scan.dcm", "../.checkpoints/a.png"):
+        (folder / stray).parent.mkdir(exist_ok=True)
+        (folder / stray).write_text("not an image")
+    result = command("train", data, "--out", tmp_path / "[b]out", *TINY_RUN, "--epochs", 1)
+    assert result.exit_code == 0, result.output
+    assert "3 classes, 15 training and 3 validation images" in result.stdout
+    assert f"extension: {folder / '[b]scan.dcm'}\n" in result.stdout
+    assert str(tmp_path / "[b]out") in result.stdout
+    assert torch.load(tmp_path / "[b]out" / "checkpoint.pt")["classes"] == names
+
+
+def test_inputs_are_normalised_by_the_training_images_alone(data):
+    Image.new("RGB", (8, 8), "white").save(data / "val/red/white.png")
+    std, mean = torch.std_mean(training_inputs(data), (0, 2, 3), correction=0)
+    torch.testing.assert_close((mean, std), (torch.zeros(3), torch.ones(3)))
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [("<u2", "png"), (">u2", "tif"), ("<i4", "tif")])
+def test_twelve_bits_keep_every_level_and_their_brightness_between_images(tmp_path, dtype, suffix):
+    values = np.random.default_rng(0).integers(0, 1024, (2, 8, 8)) + np.array([[[300]], [[3000]]])
+    for split in ("train", "val"):
+        for name, scan in zip("ab", values, strict=True):
+            (tmp_path / split / name).mkdir(parents=True)
+            Image.fromarray(scan.astype(dtype)).save(tmp_path / split / name / f"scan.{suffix}")
+    expected = (values - values.mean()) / values.std()
+    np.testing.assert_allclose(training_inputs(tmp_path), expected[:, None], atol=1e-5)
+
+
+def test_deep_and_8_bit_images_share_one_scale(data):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    Image.fromarray((ramp * 255).round().astype("u1")).save(data / "train/red/y.png")
+    Image.fromarray((ramp * 4095).round().astype("u2")).save(data / "train/red/z.png")
+    *_, shallow, deep = training_inputs(data)
+    torch.testing.assert_close(deep, shallow, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("inside", ["", "train"])
+def test_without_val_each_class_is_split_by_the_seed(tmp_path, inside):
+    root = make_folders(tmp_path, train=20) / inside
+    first, again, other = (read_folders(root, seed) for seed in (0, 0, 1))
+    assert first == again
+    assert first.val.sources != other.val.sources
+    assert first.val.labels == [0, 0, 1, 1, 2, 2]
+    assert sorted([*first.train.sources, *first.val.sources]) == sorted(root.rglob("*.png"))
+    assert "no val/" in first.notes[0]
+
+
+def cut_two(data):
+    for path in (data / "train/red/1.png", data / "val/blue/0.png"):
+        path.write_bytes(path.read_bytes()[:60])
+
+
+def keep_one_class(data):
+    for name in ("red", "green"):
+        shutil.rmtree(data / "train" / name)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "messages"),
+    [
+        (cut_two, ["train/red/1.png cannot be read", "val/blue/0.png cannot be read"]),
+        (lambda d: (d / "val/red/link.png").symlink_to("gone"), ["link.png cannot be read"]),
+        (lambda d: (d / "train/[b]none").mkdir(), ["hold no images", "train/[b]none"]),
+        (lambda d: (d / "val/red").rename(d / "val/Red"), ["train/ has red", "val/ has Red"]),
+        (lambda d: picture(0, 0).save(d / "train/loose.png"), ["class's folder", "loose.png"]),
+        (lambda d: (d / "train").rename(d / "Training"), ["Training, val but no train/"]),
+        (keep_one_class, ["at least two classes"]),
+        (shutil.rmtree, ["DATA must be a folder"]),
+    ],
+)
+def test_bad_data_is_named_before_training(data, tmp_path, spoil, messages):
+    spoil(data)
+    message = refusal(data, tmp_path / "out")
+    assert all(each in message for each in messages), message
+    assert not (tmp_path / "out/checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("cifar10", cifar.CIFAR10), ("cifar100", cifar.CIFAR100)]
+)
+def test_cifar_in_its_own_format(tmp_path, monkeypatch, name, kind):
+    monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)  # The files are made up.
+    folder = tmp_path / kind.base_folder
+    folder.mkdir()
+    planes = np.repeat(np.array([[10, 20, 30], [30, 60, 90]], np.uint8), 32 * 32, axis=1)
+    for file, _ in kind.train_list + kind.test_list:
+        (folder / file).write_bytes(pickle.dumps({"data": planes, "labels": [0, 1]}))
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["cat", "dog"]}))
+    run = train(name, tmp_path / "out", "--data-dir", tmp_path, "--epochs", 1)
+    assert run.classes == ["cat", "dog"]
+    assert run.preprocessing.mean == pytest.approx((20 / 255, 40 / 255, 60 / 255))
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "fashion-mnist"])
+def test_an_absent_data_set_is_not_fetched(tmp_path, name):
+    with pytest.raises(FileNotFoundError, match=f"does not hold {name}.*download=True"):
+        read_dataset(name, tmp_path)
+    assert not list(tmp_path.iterdir())
+    assert "needs --data-dir" in refusal(name, tmp_path)

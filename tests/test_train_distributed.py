@@ -1,0 +1,80 @@
+"""`memdense train` in two and three processes under torchrun, on the loopback interface."""
+
+import json
+import socket
+import sys
+
+import pytest
+import torch
+
+import training_processes
+from memdense.training.checkpoint import read_checkpoint
+from memdense.training.classifier import Classifier
+from support import run_python
+from training_support import TINY_RUN, make_folders, metrics_in, refusal, same_weights, train
+
+
+def torchrun(processes, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+    ]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return run_python(*launcher, f"--master-port={port}", *arguments, GLOO_SOCKET_IFNAME=loopback)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Three processes, since a sum over two rounds alike in any order."""
+    root = tmp_path_factory.mktemp("torchrun")
+    make_folders(root / "data", train=5, val=3)
+    torchrun(3, training_processes.__file__, root)
+    return root
+
+
+def results(root, name):
+    return [json.loads((root / f"{rank}.json").read_text())[name] for rank in range(3)]
+
+
+def test_the_command_runs_under_torchrun_and_counts_each_image_once(tmp_path):
+    data, out = make_folders(tmp_path / "data"), tmp_path / "out"
+    options = ["--plain", "--epochs", 1, "--lr", 0.01, "--resume"]
+    printed = torchrun(2, "-m", "memdense", "train", data, "--out", out, *TINY_RUN, *options)
+    assert printed.count("2 x cpu") == printed.count("Epoch 1:") == 1
+    classifier, paths = Classifier.from_run(out), sorted((data / "val").rglob("*.png"))
+    tops = [(classifier.top_classes(path, 3), path.parent.name) for path in paths]
+    loss = -torch.tensor([dict(top)[name] for top, name in tops]).log().mean().item()
+    (epoch,) = metrics_in(out)
+    assert epoch["val_loss"] == pytest.approx(loss, rel=1e-5)
+    assert epoch["val_accuracy"] == pytest.approx(sum(top[0][0] == name for top, name in tops) / 3)
+
+
+def test_with_sync_batchnorm_the_processes_train_as_one(root):
+    assert [each["code"] for each in results(root, "synchronised")] == [0, 0, 0]
+    alone = train(root / "data", root / "alone", *training_processes.OPTIONS)
+    together = read_checkpoint(root / "synchronised/checkpoint.pt")
+    torch.testing.assert_close(together.model, alone.model, rtol=1e-3, atol=1e-4)
+    expected = [pytest.approx(epoch, rel=1e-4) for epoch in metrics_in(root / "alone")]
+    assert metrics_in(root / "synchronised") == expected
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(root):
+    leader, other, _ = results(root, "resumed")
+    assert ("Resuming after epoch 1" in leader["stdout"], other["stdout"]) == (True, "")
+    runs = [read_checkpoint(root / name / "checkpoint.pt") for name in ("resumed", "unbroken")]
+    assert same_weights(*runs)
+    assert metrics_in(root / "resumed") == metrics_in(root / "unbroken")
+
+
+def test_every_process_hears_of_a_refusal(root):
+    for result in results(root, "taken"):
+        assert (result["code"], "holds a run" in result["stderr"]) == (2, True)
+
+
+def test_another_number_of_processes_cannot_resume(root):
+    message = refusal(root / "data", root / "unbroken", "--resume")
+    assert "the number of processes was 3 and is now 1" in message

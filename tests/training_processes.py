@@ -1,0 +1,44 @@
+"""Several runs in each process of one torchrun. Usage: `training_processes.py FOLDER`."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+
+from memdense.training import output
+from training_support import TINY_RUN, command
+
+# Batches of 7 and 8 make uneven shares.
+OPTIONS = ["--batch-size", 7, "--recipe", "paper"]
+
+
+def main(root):
+    def run(name, *options):
+        arguments = [root / "data", "--out", root / name, *TINY_RUN, *OPTIONS, *options]
+        result = command("train", *arguments)
+        return {"code": result.exit_code, "stdout": result.stdout, "stderr": result.stderr}
+
+    def save_only_the_first(folder, checkpoint):
+        if len(checkpoint.metrics) == 1:
+            save(folder, checkpoint)
+
+    save, results = output.save, {}
+    results["synchronised"] = run("synchronised", "--sync-bn")
+    results["unbroken"] = run("unbroken", "--dropout", 0.2)
+    with mock.patch.object(output, "save", save_only_the_first):
+        run("resumed", "--dropout", 0.2)
+    results["resumed"] = run("resumed", "--dropout", 0.2, "--resume")
+    results["taken"] = run("unbroken")
+    (root / f"{dist.get_rank()}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    # torchrun's store serves one group in a process's life, so all the runs share it.
+    dist.init_process_group("gloo")
+    with mock.patch.multiple(
+        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+    ):
+        main(Path(sys.argv[1]))
+    dist.destroy_process_group()

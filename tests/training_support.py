@@ -1,0 +1,63 @@
+"""Small folders of images, and running `memdense train` on them."""
+
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from memdense.cli import app
+from memdense.training.checkpoint import read_checkpoint
+
+TINY_RUN = [
+    *("--model", "bc-10", "--growth-rate", 2, "--image-size", 8, "--epochs", 2),
+    *("--batch-size", 4, "--device", "cpu", "--workers", 0),
+]
+CLASSES = ("blue", "green", "red")
+
+
+def picture(label, number):
+    """A pattern that is strongest in its class's colour. No generator, whose stream may change."""
+    pattern = (np.arange(8 * 8 * 3).reshape(8, 8, 3) * (2 * number + 7)) % 100
+    pattern[..., 2 - label] += 150
+    return Image.fromarray(pattern.astype(np.uint8))
+
+
+def make_folders(root, classes=CLASSES, **counts):
+    """Without `counts`, 9 training images, which leave a last batch of one, and 3 more."""
+    for start, (split, count) in enumerate((counts or {"train": 3, "val": 1}).items()):
+        for label, name in enumerate(classes):
+            (root / split / name).mkdir(parents=True)
+            for number in range(count):
+                picture(label, 20 * start + number).save(root / split / name / f"{number}.png")
+    return root
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def train(data, out, *options):
+    """Returns the checkpoint."""
+    result = command("train", data, "--out", out, *TINY_RUN, *options)
+    assert result.exit_code == 0, (result.output, result.exception)
+    return read_checkpoint(out / "checkpoint.pt")
+
+
+def refusal(data, out, *options):
+    """Returns the message."""
+    result = command("train", data, "--out", out, *TINY_RUN, *options)
+    assert result.exit_code == 2, (result.output, result.exception)
+    return result.stderr
+
+
+def metrics_in(out):
+    """What metrics.jsonl holds, less the figures that vary from run to run."""
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    names = ("epoch", "train_loss", "val_loss", "val_accuracy")
+    return [{name: line[name] for name in names} for line in lines]
+
+
+def same_weights(one, other):
+    return all(torch.equal(one.model[name], other.model[name]) for name in one.model | other.model)
