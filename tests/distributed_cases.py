@@ -38,6 +38,8 @@ from support import (
 
 synchronise = nn.SyncBatchNorm.convert_sync_batchnorm
 INTERPRETER = Target(CPU.device, "triton")
+# FSDP in torch 2.11 refuses any ModuleDict, torchvision's blocks too.
+SHARDABLE_BLOCKS = ["denseblock"] if torch.__version__ >= "2.14" else []
 
 
 def mine(joined, sizes):
@@ -246,7 +248,7 @@ CASES = {
     "ddp in eval mode": partial(ddp, training=False),
     "ddp finding unused parameters": partial(ddp, find_unused=True),
     "fsdp at the root": partial(fsdp, ()),
-    "fsdp by block": partial(fsdp, ("denseblock", "transition")),
+    "fsdp by block": partial(fsdp, (*SHARDABLE_BLOCKS, "transition")),
     "fsdp by layer (falls back)": partial(fsdp, ("denselayer",), 9),
     "fsdp with a recomputed layer (falls back)": partial(fsdp, (), 5, with_silu),
     "sync": sync,
