@@ -4,9 +4,11 @@ from .conversion import convert
 from .densenet import DenseNet
 from .engine.ops.backends import FallbackWarning
 from .explanation import explain
+from .fit import max_batch_size
 from .functional import bn_relu
 from .keras import from_keras, to_keras
 from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264, DenseNetBC
+from .step import peak_memory
 from .weights import load_weights
 
 __all__ = [
@@ -23,5 +25,7 @@ __all__ = [
     "explain",
     "from_keras",
     "load_weights",
+    "max_batch_size",
+    "peak_memory",
     "to_keras",
 ]
