@@ -12,7 +12,7 @@ from torch.autograd import profiler
 
 
 def silence_profiler() -> None:
-    """Keep the profiler behind `peak_bytes` from logging to stderr. For programs: it is global."""
+    """Keep the profiler behind `peak_bytes` from logging to stderr. It lasts for the process."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 

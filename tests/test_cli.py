@@ -1,4 +1,4 @@
-"""`memdense compare`."""
+"""`memdense compare`. `memdense fit` is in test_fit.py."""
 
 import json
 

@@ -8,55 +8,54 @@ from typing import Annotated, Any, Literal
 
 import torch
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from ..catalog import Network
 from ..compare import ALL_NOISE, Comparison, compare
-from ..engine.ops.backends import Backend, select_ops
+from ..engine.ops.backends import select_ops
 from ..images import find_images, load_image
 from ..machine import describe_machine, find_device
-from ..step import Batch, Precision
+from ..step import Batch
+from .shared import (
+    MOST,
+    BackendOption,
+    DeviceOption,
+    GrowthRateOption,
+    JsonOption,
+    ModelOption,
+    PrecisionOption,
+    SizeOption,
+    plain_console,
+    reporting_errors,
+    table,
+)
 
-_DISAGREE, _CANNOT_RUN = 1, 2
-_MOST = 65_536
+_DISAGREE = 1
 
 
 def compare_command(
-    model: Annotated[
-        str, typer.Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")
-    ] = "121",
-    growth_rate: Annotated[
-        int | None,
-        typer.Option(min=1, max=_MOST, help="Default: the model's own; 12 for bc and basic."),
-    ] = None,
+    model: ModelOption = "121",
+    growth_rate: GrowthRateOption = None,
     batch: Annotated[
         int | None,
         typer.Option(
-            "--batch", "--batch-size", min=1, max=_MOST, help="Default: 8, or all images if fewer."
+            "--batch", "--batch-size", min=1, max=MOST, help="Default: 8, or all images if fewer."
         ),
     ] = None,
-    size: Annotated[
-        int | None,
-        typer.Option(
-            "--size", "--image-size", min=1, max=_MOST, help="Default: 224; 32 for bc and basic."
-        ),
-    ] = None,
-    precision: Annotated[Precision, typer.Option(help="16 bits mean autocast.")] = "float32",
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    backend: Annotated[Backend, typer.Option(help="auto is triton on CUDA.")] = "auto",
+    size: SizeOption = None,
+    precision: PrecisionOption = "float32",
+    device: DeviceOption = "auto",
+    backend: BackendOption = "auto",
     weights: Annotated[Literal["imagenet"] | None, typer.Option(help="Default: random.")] = None,
     images: Annotated[Path | None, typer.Option(help="A folder. Default: random input.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For all that is random.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Train a plain and an efficient DenseNet for a step; compare memory, time and results.
 
     Exits with 1 if they disagree, and with 2 if the comparison cannot be run.
     """
-    messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    try:
+    advice = "The plain model has to fit too, in float64: lower --batch or --size."
+    with reporting_errors(advice) as messages:
         network, target = Network.parse(model, growth_rate), find_device(device)
         dtype = getattr(torch, precision)
         ops = select_ops(backend, target, dtype)
@@ -70,11 +69,6 @@ def compare_command(
             result = compare(
                 plain, efficient, Batch(pixels.to(target), labels.to(target), precision)
             )
-    except (ValueError, OSError, RuntimeError, OverflowError) as error:
-        messages.print(f"Error: {error}")
-        if isinstance(error, torch.OutOfMemoryError):
-            messages.print("The plain model has to fit too, in float64: lower --batch or --size.")
-        raise typer.Exit(_CANNOT_RUN) from error
 
     setup = {
         "model": network.title,
@@ -105,14 +99,14 @@ def _pixels(folder: Path | None, batch: int | None, size: int) -> torch.Tensor:
 
 
 def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     console.print(
         "{model}, batch {batch}, {size} px, {precision}, {weights} weights, {images} images\n"
         "{device} ({hardware}), {backend} back end".format_map(setup),
         soft_wrap=True,
     )
     plain, efficient = result.plain, result.efficient
-    costs = _table("One training step", "Plain", "Efficient", "Ratio")
+    costs = table("One training step", "Plain", "Efficient", "Ratio")
     costs.add_row(
         "Peak memory",
         f"{plain.peak_bytes / 1e6:,.1f} MB",
@@ -125,7 +119,7 @@ def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
         f"{efficient.step_seconds * 1e3:,.1f} ms",
         f"{efficient.step_seconds / plain.step_seconds:.3f}",
     )
-    differences = _table(
+    differences = table(
         "Relative\ndifference",
         "Efficient\nvs plain",
         "Efficient's\nrounding",
@@ -151,10 +145,3 @@ def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
         console.print("The two models agree.", style="green")
     else:
         console.print("The two models DISAGREE by more than rounding explains.", style="red")
-
-
-def _table(label: str, *columns: str) -> Table:
-    table = Table(label, box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(column, justify="right")
-    return table

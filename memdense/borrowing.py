@@ -1,0 +1,36 @@
+"""Training a user's model for a moment, and giving it back as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Give `model` copies of its parameters and buffers, with no gradients, until the end.
+
+    Modes, attributes and torch's random state are put back too. A copy of the whole model would
+    not do: some cannot be copied, and a wrapped `forward` would go on calling the original.
+    """
+    modules = [(module, module.training, dict(vars(module))) for module in model.modules()]
+    tables: list[Any] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
+    originals = [(table, name, tensor) for table in tables for name, tensor in table.items()]
+    copies: dict[int, Any] = {}  # Keeps tied weights tied.
+    try:
+        for table, name, tensor in originals:
+            if tensor is not None:
+                leaf = tensor if tensor.is_leaf else tensor.detach()
+                table[name] = copy.deepcopy(leaf, copies)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for table, name, tensor in originals:
+            table[name] = tensor
+        for module, training, attributes in modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module.training = training  # TorchScript keeps it elsewhere.

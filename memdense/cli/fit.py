@@ -1,0 +1,162 @@
+"""`memdense fit`: its options, and its report as a table or JSON."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from ..catalog import Network
+from ..densenet import DenseNet
+from ..engine.ops.backends import select_ops
+from ..fit.axes import Inputs
+from ..fit.budget import spelt
+from ..fit.room import held_to, room_on
+from ..fit.search import Fit, largest, largest_batch
+from ..machine import describe_machine, find_device
+from ..step import OptimiserName, metered
+from .shared import (
+    MOST,
+    BackendOption,
+    DeviceOption,
+    GrowthRateOption,
+    JsonOption,
+    ModelOption,
+    PrecisionOption,
+    SizeOption,
+    plain_console,
+    reporting_errors,
+    table,
+)
+
+_NOTHING_FITS = 1
+# A trial holds the weights five times over or more, whatever the input.
+_MOST_WEIGHTS = 500_000_000
+
+
+def fit_command(
+    budget: Annotated[
+        str | None, typer.Option(help="Such as 8GB or 24GiB. Default: the GPU's free memory.")
+    ] = None,
+    model: ModelOption = "121",
+    growth_rate: GrowthRateOption = None,
+    size: SizeOption = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(
+            "--batch", "--batch-size", min=1, max=MOST, help="Find the largest size at this batch."
+        ),
+    ] = None,
+    spatial_dims: Annotated[int, typer.Option(min=1, max=3, help="3 for volumes.")] = 2,
+    in_channels: Annotated[int, typer.Option(min=1, max=1024, help="1 for grey.")] = 3,
+    precision: PrecisionOption = "float32",
+    optimiser: Annotated[
+        OptimiserName, typer.Option("--optimiser", "--optimizer", help="sgd has momentum.")
+    ] = "adamw",
+    device: DeviceOption = "auto",
+    backend: BackendOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Find the largest batch, or the largest input, that trains within a memory budget.
+
+    Exits with 1 if nothing fits, and with 2 if the search cannot be run.
+    """
+    with reporting_errors("The model's weights alone are too large.") as messages:
+        if batch and size:
+            raise ValueError("give --size to find the batch, or --batch to find the size, not both")
+        network, target = Network.parse(model, growth_rate), find_device(device)
+        if budget is None and target.type != "cuda":
+            raise ValueError("no GPU is in use, so give a --budget, such as --budget 8GB")
+        ops = select_ops(backend, target, getattr(torch, precision))
+        room = room_on(target, budget)
+        side = size or network.usual_size
+        build = partial(
+            network.build, spatial_dims=spatial_dims, in_channels=in_channels, backend=backend
+        )
+        _require_modest(build)
+        fits = {}
+        for name in ("plain", "efficient"):
+            built = build(efficient=name == "efficient").to(target)
+            inputs = Inputs(built, in_channels)
+            with (
+                messages.status(f"Training the {name} {network.title}"),
+                metered(built, target, precision, optimiser) as meter,
+                held_to(target, room.budget - meter.weights),
+            ):
+                if batch:
+                    fits[name] = largest(meter, inputs.sides(batch), room)
+                else:
+                    fits[name] = largest_batch(meter, partial(inputs.batches, side), room)
+            del meter  # With its optimiser's state.
+
+    setup = {
+        "model": network.title,
+        "spatial_dims": spatial_dims,
+        "in_channels": in_channels,
+        "find": "size" if batch else "batch",
+        **({"batch": batch} if batch else {"size": side}),
+        "precision": precision,
+        "optimiser": optimiser,
+        "budget_bytes": room.budget,
+        "backend": ops.name,
+        **describe_machine(target),
+    }
+    if as_json:
+        print(json.dumps(setup | {name: fit._asdict() for name, fit in fits.items()}, indent=2))
+    else:
+        _print_table(setup, fits)
+    if not any(fit.largest for fit in fits.values()):
+        raise typer.Exit(_NOTHING_FITS)
+
+
+def _require_modest(build: Callable[..., DenseNet]) -> None:
+    with torch.device("meta"):
+        weights = sum(parameter.nbytes for parameter in build(efficient=False).parameters())
+    if weights > _MOST_WEIGHTS:
+        raise ValueError(
+            f"the model's weights take {spelt(weights)}, and this command tries models of up to "
+            f"{spelt(_MOST_WEIGHTS)}; memdense.max_batch_size has no such limit"
+        )
+
+
+def _print_table(setup: dict[str, Any], fits: dict[str, Fit]) -> None:
+    def sides(side: int) -> str:
+        return "x".join([str(side)] * setup["spatial_dims"])
+
+    def answer(fit: Fit) -> str:
+        if not fit.largest:
+            return "none"
+        return sides(fit.largest) if setup["find"] == "size" else f"{fit.largest:,}"
+
+    def peak(fit: Fit) -> str:
+        if fit.peak_bytes is None:
+            return "out of memory"
+        return spelt(fit.peak_bytes) if fit.measured else f"up to {spelt(fit.peak_bytes)}"
+
+    given = f"batch {setup['batch']}" if "batch" in setup else f"size {sides(setup['size'])}"
+    budget = spelt(setup["budget_bytes"])
+    console = plain_console()
+    console.print(
+        "{model}, {given}, {in_channels}-channel input, {precision}, {optimiser}\n"
+        "{device} ({hardware}), {backend} back end".format(given=given, **setup),
+        soft_wrap=True,
+    )
+    results = table(f"Training in {budget}", *map(str.capitalize, fits))
+    results.add_row(f"Largest {setup['find']}", *map(answer, fits.values()))
+    results.add_row("Peak memory", *map(peak, fits.values()))
+    console.print(results)
+    for name, fit in fits.items():
+        if not fit.largest:
+            console.print(
+                f"Nothing fits the {name} model in {budget}. Its peak is that of the smallest "
+                f"{setup['find']} that trains."
+            )
+    if not all(fit.measured for fit in fits.values()):
+        console.print('"Up to" is a ceiling, worked out from real steps on smaller inputs.')
+    if setup["device"] == "cpu":
+        console.print(
+            "These are a CPU's figures, not a GPU's. A GPU runs other kernels, with workspaces of "
+            "their own, and loses memory to its allocator. Run this there before you rely on it."
+        )

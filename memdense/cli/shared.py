@@ -1,0 +1,57 @@
+"""The options, messages and tables that commands have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..engine.ops.backends import Backend
+from ..step import Precision
+
+CANNOT_RUN = 2
+MOST = 65_536
+
+ModelOption = Annotated[str, typer.Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")]
+GrowthRateOption = Annotated[
+    int | None, typer.Option(min=1, max=MOST, help="Default: the model's own; 12 for bc and basic.")
+]
+SizeOption = Annotated[
+    int | None,
+    typer.Option(
+        "--size", "--image-size", min=1, max=MOST, help="Default: 224; 32 for bc and basic."
+    ),
+]
+PrecisionOption = Annotated[Precision, typer.Option(help="16 bits mean autocast.")]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+BackendOption = Annotated[Backend, typer.Option(help="auto is triton on CUDA.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """Prints text as it is, since a path may look like markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
+
+
+@contextmanager
+def reporting_errors(out_of_memory_advice: str) -> Iterator[Console]:
+    """A console for messages. An error that a user can cause ends the command with one line."""
+    messages = plain_console(stderr=True)
+    try:
+        yield messages
+    except (ValueError, OSError, RuntimeError, OverflowError) as error:
+        messages.print(f"Error: {error}")
+        if isinstance(error, torch.OutOfMemoryError):
+            messages.print(out_of_memory_advice)
+        raise typer.Exit(CANNOT_RUN) from error
+
+
+def table(label: str, *columns: str) -> Table:
+    made = Table(label, box=box.SIMPLE_HEAD)
+    for column in columns:
+        made.add_column(column, justify="right")
+    return made
