@@ -1,6 +1,7 @@
 """`peak_memory`, `max_batch_size` and `memdense fit`."""
 
 import copy
+import gc
 import json
 from functools import partial
 from math import isqrt
@@ -87,6 +88,15 @@ CASES = {
     "half frozen": (half_frozen, (3, 80, 80), {}),
 }
 cases = pytest.mark.parametrize(("build", "sample", "options"), CASES.values(), ids=CASES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quicker_collections():
+    """Each reading collects garbage first, and would spend its time on the imported modules."""
+    torch.optim.SGD(nn.Linear(1, 1).parameters())  # The first one imports the compiler.
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -152,27 +152,41 @@ class _Search:
         far = self._axis.at(likely).work >= 2 * self._trials[-1].point.work
         if not (forced or (telling and far)):
             return None
-        ceiling = self._ceiling(base, good_enough=_TIGHT * likely if telling else inf)
-        answer = self._answer(ceiling)
-        if not forced and answer < _TIGHT * likely:
+        good_enough = _TIGHT * likely if telling else inf
+        ceiling = self._ceiling(base, good_enough)
+        if not forced and self._answer(ceiling) < good_enough:
             return None
-        if self._best and answer <= self._low:
+        fit = self._fit_under(ceiling)
+        if torch.get_num_threads() == 1 and base.point.batch < _ONEDNN_BATCH <= self._batch(fit):
+            fit = self._with_onednn(ceiling, good_enough)
+        if self._best and fit.largest <= self._low:
             return Fit(self._low, self._best.reading.total, measured=True)
-        shown = self._axis.at(answer or self._axis.first)
-        return Fit(answer, ceil(ceiling.peak(shown)), measured=False)
+        return fit
 
     def _ceiling(self, base: _Trial, good_enough: float) -> _Line:
         ceiling = _scaling(base, base.reading.step)
-        if self._answer(ceiling) < good_enough:
-            # The weights' gradients do not grow, and can be left out of the slope.
-            ceiling = _scaling(base, self._meter.activations(base.point.make()))
-        reached = self._axis.at(self._answer(ceiling) or self._axis.first)
-        if torch.get_num_threads() == 1 and base.point.batch < _ONEDNN_BATCH <= reached.batch:
-            with _two_threads():
-                again = base._replace(reading=self._meter.read(base.point.make()))
-                switched = self._ceiling(again, good_enough)
-            return max(ceiling, switched, key=lambda line: line.peak(reached))
-        return ceiling
+        if self._answer(ceiling) >= good_enough:
+            return ceiling
+        # The weights' gradients do not grow, and can be left out of the slope.
+        return _scaling(base, self._meter.activations(base.point.make()))
+
+    def _with_onednn(self, without: _Line, good_enough: float) -> Fit:
+        """The answer on one thread, given the ceiling of a batch that was too small for oneDNN."""
+        base = without.start
+        with _two_threads():
+            again = base._replace(reading=self._meter.read(base.point.make()))
+            fit = self._fit_under(self._ceiling(again, good_enough))
+        if self._batch(fit) >= _ONEDNN_BATCH:
+            return fit
+        return self._fit_under(without, most=_ONEDNN_BATCH - 1)
+
+    def _fit_under(self, ceiling: _Line, most: int = MOST) -> Fit:
+        answer = min(self._answer(ceiling), most)
+        shown = self._axis.at(answer or self._axis.first)
+        return Fit(answer, ceil(ceiling.peak(shown)), measured=False)
+
+    def _batch(self, fit: Fit) -> int:
+        return self._axis.at(fit.largest or self._axis.first).batch
 
     @property
     def _telling(self) -> int:
