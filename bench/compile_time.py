@@ -12,7 +12,7 @@ from memdense.measure import median_seconds, peak_bytes, silence_profiler
 
 from .contenders import MEMDENSE, TORCHVISION
 from .results import store
-from .run import prepare
+from .run import as_step, build
 from .workloads import Workload
 
 WORKLOAD = Workload("training", "121", 224, 16)
@@ -20,7 +20,8 @@ _CPU = torch.device("cpu")
 
 
 def _measure(contender: str) -> dict[str, str | float]:
-    step = {"step": prepare(WORKLOAD, contender, torch.channels_last, _CPU, "compiled")}
+    model, batch = build(WORKLOAD, contender, torch.channels_last, _CPU)
+    step = {"step": as_step(WORKLOAD, model, batch, "compiled")}
     first = median_seconds(step, _CPU, rounds=1)["step"]
     warm = median_seconds(step, _CPU, rounds=5)["step"]
     return {

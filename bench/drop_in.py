@@ -17,7 +17,7 @@ from memdense.measure import median_seconds, peak_bytes, silence_profiler
 from .contenders import CHECKPOINTING, CONVERTED, MEMDENSE, MEMORY_EFFICIENT, ORIGINAL, TORCHVISION
 from .libraries import LIBRARIES, Library
 from .results import store
-from .uses import UNMEASURED, USES, Use, backward
+from .uses import UNMEASURED, USES, Use, backward, mean_of
 
 _CPU = torch.device("cpu")
 _USE_SHAPE = (8, 3, 224, 224)
@@ -26,11 +26,13 @@ _ROUNDS = 3
 Figures = dict[str, dict[str, float]]
 
 
-def _side_by_side(calls: Mapping[str, Callable[[], None]], timed: list[str]) -> Figures:
-    """Measuring the peaks also warms the calls up."""
-    peaks = {name: round(peak_bytes(call, _CPU) / 1e6, 1) for name, call in calls.items()}
-    seconds = median_seconds({name: calls[name] for name in timed}, _CPU, _ROUNDS)
-    return {"peak_mb": peaks, "step_ms": {name: round(s * 1e3, 1) for name, s in seconds.items()}}
+def _figures(peaks: Mapping[str, int], calls: Mapping[str, Callable[[], None]]) -> Figures:
+    """Measuring the peaks has warmed the calls up."""
+    seconds = median_seconds(calls, _CPU, _ROUNDS)
+    return {
+        "peak_mb": {name: round(peak / 1e6, 1) for name, peak in peaks.items()},
+        "step_ms": {name: round(each * 1e3, 1) for name, each in seconds.items()},
+    }
 
 
 def measure_use(use: Use, x: Tensor) -> dict[str, Any]:
@@ -44,7 +46,9 @@ def measure_use(use: Use, x: Tensor) -> dict[str, Any]:
     }
     if use.share_of_memory_efficient:
         calls[MEMORY_EFFICIENT] = edited(torchvision.models.densenet121(memory_efficient=True))
-    figures = _side_by_side(calls, [TORCHVISION, MEMDENSE])
+    # Some of these steps are not the one that `peak_memory` takes, so this is its inner meter.
+    peaks = {name: peak_bytes(call, _CPU) for name, call in calls.items()}
+    figures = _figures(peaks, {name: calls[name] for name in (TORCHVISION, MEMDENSE)})
     shares = {MEMORY_EFFICIENT: use.share_of_memory_efficient, TORCHVISION: use.share_of_plain}
     limits = [share * figures["peak_mb"][peer] for peer, share in shares.items() if share]
     target = round(min(limits), 1) if limits else None
@@ -58,8 +62,12 @@ def measure_library(library: Library) -> dict[str, Any]:
         library.checkpoint(models[CHECKPOINTING])
     x = torch.randn(library.shape)
     calls = {name: partial(backward, model, x) for name, model in models.items()}
+    peaks = {
+        name: memdense.peak_memory(model, x, optimiser=None, loss=mean_of, weights_and_input=False)
+        for name, model in models.items()
+    }
     targets = {"target_mb": library.target_mb, "target_ratio": library.target_ratio}
-    return {"label": library.label, **targets, **_side_by_side(calls, list(calls))}
+    return {"label": library.label, **targets, **_figures(peaks, calls)}
 
 
 def missed_targets(rows: list[dict[str, Any]]) -> list[str]:

@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from memdense import peak_memory
 from memdense.machine import describe_machine, find_device
 from memdense.training.checkpoint import checkpoint_at, read_checkpoint
 
@@ -33,7 +35,12 @@ def _train(kind: str, data_dir: Path, device: str) -> dict[str, Any]:
         if code := subprocess.run([sys.executable, *command, *options, f"--out={out}"]).returncode:
             raise typer.Exit(code)
         run = read_checkpoint(checkpoint_at(Path(out)))
+    model = run.settings.network.build(in_channels=1, efficient=run.settings.efficient)
+    size, target = run.settings.image_size, find_device(device)
+    images = torch.randn(run.settings.batch_size, 1, size, size, device=target)
+    step_peak = peak_memory(model.to(target), images, precision=run.settings.precision)
     return {
+        "step_peak_mb": round(step_peak / 1e6, 1),
         "accuracy": run.metrics[-1]["val_accuracy"],
         "seconds": round(sum(epoch["seconds"] for epoch in run.metrics), 1),
         "peak_memory_mb": run.metrics[-1]["peak_memory_mb"],

@@ -17,8 +17,8 @@ from torch import nn
 from memdense.catalog import Network
 from memdense.engine.ops.backends import FallbackWarning
 from memdense.machine import describe_machine, find_device
-from memdense.measure import median_seconds, peak_bytes, silence_profiler
-from memdense.step import Batch
+from memdense.measure import median_seconds, silence_profiler
+from memdense.step import Batch, peak_memory
 
 from .contenders import CONTENDERS, TIMM
 from .graphs import graphed
@@ -43,17 +43,16 @@ def measure(workload: Workload, device: torch.device, mode: str = "eager") -> li
         for layout in _LAYOUTS if both else ["channels_last"]:
             key, peak = f"{contender} {layout}", None
             try:
-                call = prepare(workload, contender, _LAYOUTS[layout], device, mode)
-                # The first call builds kernels, and on CUDA allocates cuBLAS's lasting workspace.
-                if workload.timed or device.type == "cuda":
-                    call()
+                model, batch = build(workload, contender, _LAYOUTS[layout], device)
                 if mode == "eager":  # A graph's memory is all allocated before it runs.
-                    peak = round(peak_bytes(call, device) / 1e6, 2)
+                    peak = round(_peak(workload, model, batch) / 1e6, 2)
+                if workload.timed:
+                    call = as_step(workload, model, batch, mode)
+                    call()  # It builds kernels.
+                    calls[key] = call
             except torch.OutOfMemoryError:
                 print(f"{key} does not fit: {workload.label}")
                 continue
-            if workload.timed:
-                calls[key] = call
             rows[key] = Row(*workload[:5], contender, layout, mode, peak, None)
     if not calls:
         return list(rows.values())
@@ -62,21 +61,34 @@ def measure(workload: Workload, device: torch.device, mode: str = "eager") -> li
     return [row._replace(step_ms=round(seconds[key] * 1e3, 2)) for key, row in rows.items()]
 
 
-def prepare(
-    workload: Workload, contender: str, layout: torch.memory_format, device: torch.device, mode: str
-) -> Callable[[], object]:
-    """One step of `contender`, as a call."""
+def _peak(workload: Workload, model: nn.Module, batch: Batch) -> int:
+    return peak_memory(
+        model,
+        batch.images,
+        precision=batch.precision,
+        optimiser=None,
+        training=not workload.infers,
+        weights_and_input=False,
+    )
+
+
+def build(
+    workload: Workload, contender: str, layout: torch.memory_format, device: torch.device
+) -> tuple[nn.Module, Batch]:
     torch.manual_seed(0)
     model = CONTENDERS[contender](Network.parse(workload.model))
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
     images = torch.randn(workload.batch, 3, workload.size, workload.size, device=device)
     labels = torch.randint(10, (workload.batch,), device=device)
-    batch = Batch(images.contiguous(memory_format=layout), labels, workload.precision)
+    return model, Batch(images.contiguous(memory_format=layout), labels, workload.precision)
+
+
+def as_step(workload: Workload, model: nn.Module, batch: Batch, mode: str) -> Callable[[], object]:
     call: Callable[[], object] = partial(batch.gradients, model)
-    if workload.suite.startswith("inference"):
+    if workload.infers:
         call = partial(_infer, model.eval(), batch)
     if mode == "compiled":
-        model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+        model.compile(dynamic=False, mode="reduce-overhead" if batch.images.is_cuda else None)
     return graphed(call) if mode == "graphed" else call
 
 

@@ -145,6 +145,19 @@ def _libraries(run: dict[str, Any]) -> str:
     return f"{peaks}\n\n{times}"
 
 
+def _fashion(run: dict[str, Any]) -> str:
+    def row(kind: str, figures: dict[str, Any]) -> dict[str, Any]:
+        return figures | {"contender": kind.capitalize(), "accuracy": f"{figures['accuracy']:.2%}"}
+
+    fields = {
+        "accuracy": "Test accuracy",
+        "seconds": "Seconds, with validation",
+        "step_peak_mb": "Peak MB of a step, with weights and AdamW",
+        "peak_memory_mb": "Peak MB of the whole process",
+    }
+    return _by_contender("Two epochs", [row(*each) for each in run["runs"].items()], fields)
+
+
 def _hardware(run: dict[str, Any]) -> str:
     return f"{run['hardware']}; {_versions(run)}."
 
@@ -168,6 +181,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         **{device: _device_tables(results, device) for device in DEVICES},
         "counts": "\n\n".join([f"With {_versions(counts)}.", *by_batch]),
         "compile": f"{_hardware(compiled)}\n\n{_by_contender('Compiled', compiled['rows'], costs)}",
+        "fashion": f"{_hardware(results['fashion'])}\n\n{_fashion(results['fashion'])}",
         "uses": f"{_uses(results['uses'])}\n\n{_hardware(results['uses'])}",
         "libraries": f"{_hardware(results['libraries'])}\n\n{_libraries(results['libraries'])}",
     }

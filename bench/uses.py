@@ -5,23 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.ops import FrozenBatchNorm2d
 
 Edit = Callable[[Any], object]
 
 
+def mean_of(output: object) -> Tensor:
+    """A loss for a tensor, or a list or dict of them."""
+    return torch.stack([each.float().mean() for each in tree_leaves(output)]).sum()
+
+
 def backward(model: nn.Module, x: Tensor) -> None:
-    """One step of a model that returns a tensor, or a list or dict of them."""
-    output = model(x)
-    outputs = (
-        output.values()
-        if isinstance(output, dict)
-        else [output]
-        if torch.is_tensor(output)
-        else output
-    )
-    torch.stack([each.float().mean() for each in outputs]).sum().backward()
+    mean_of(model(x)).backward()
     model.zero_grad()
 
 

@@ -27,6 +27,10 @@ class Workload(NamedTuple):
         return self.suite.endswith("speed")
 
     @property
+    def infers(self) -> bool:
+        return self.suite.startswith("inference")
+
+    @property
     def timed(self) -> bool:
         return self.races or self[:5] == HEADLINE[:5]
 

@@ -15,6 +15,7 @@ def examples():
         "docs/weights.md",
         "docs/convert.md",
         "docs/compatibility.md",
+        "docs/fit.md",
     ):
         found = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
         assert found, page

@@ -4,6 +4,7 @@ import typer
 
 from ..measure import silence_profiler
 from .compare import compare_command
+from .fit import fit_command
 from .predict import predict_command
 from .train import train_command
 
@@ -11,10 +12,6 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("compare")(compare_command)
 app.command("train")(train_command)
 app.command("predict")(predict_command)
-from .fit import fit_command
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("compare")(compare_command)
 app.command("fit")(fit_command)
 
 

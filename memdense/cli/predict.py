@@ -10,7 +10,7 @@ from ..catalog import Network
 from ..images import find_images
 from ..machine import find_device
 from ..training.classifier import Classifier
-from ..training.terminal import CANNOT_RUN, errors_as_messages, print_error
+from .shared import CANNOT_RUN, DeviceOption, print_error, reporting_errors
 
 
 def predict_command(
@@ -23,14 +23,14 @@ def predict_command(
         str | None, typer.Option(help="For imagenet: 121 (the default), 161, 169 or 201.")
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to print.")] = 5,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: DeviceOption = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line per image.")] = False,
 ) -> None:
     """Print the likeliest classes of each image.
 
     An unreadable image is reported, the rest are still done, and the exit code is 2.
     """
-    with errors_as_messages():
+    with reporting_errors("Use --device cpu."):
         paths = [
             path for each in images for path in (find_images(each) if each.is_dir() else [each])
         ]

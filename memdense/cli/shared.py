@@ -37,16 +37,24 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
 
 
+def print_error(message: object) -> None:
+    typer.echo(f"Error: {message}", err=True)
+
+
 @contextmanager
 def reporting_errors(out_of_memory_advice: str) -> Iterator[Console]:
     """A console for messages. An error that a user can cause ends the command with one line."""
-    messages = plain_console(stderr=True)
     try:
-        yield messages
-    except (ValueError, OSError, RuntimeError, OverflowError) as error:
-        messages.print(f"Error: {error}")
+        yield plain_console(stderr=True)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("matplotlib", "torchvision"):
+            raise
+        print_error(f'this needs the train extra ({error}). In the clone: pip install ".[train]"')
+        raise typer.Exit(CANNOT_RUN) from error
+    except (ValueError, OSError, RuntimeError, OverflowError, MemoryError) as error:
+        print_error(error)
         if isinstance(error, torch.OutOfMemoryError):
-            messages.print(out_of_memory_advice)
+            typer.echo(out_of_memory_advice, err=True)
         raise typer.Exit(CANNOT_RUN) from error
 
 

@@ -15,9 +15,8 @@ from ..training.folders import read_folders
 from ..training.recipes import RECIPES, RecipeName
 from ..training.settings import Settings
 from ..training.team import Team, join_team
-from ..training.terminal import errors_as_messages
+from .shared import MOST, DeviceOption, GrowthRateOption, ModelOption, reporting_errors
 
-_MOST = 65_536
 _MOST_WORKERS = 8
 
 
@@ -28,10 +27,8 @@ def train_command(
     ],
     out: Annotated[Path, Option(file_okay=False, help="For the checkpoint, metrics and curves.")],
     data_dir: Annotated[Path | None, Option(help="Where a named data set is.")] = None,
-    model: Annotated[str, Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")] = "121",
-    growth_rate: Annotated[
-        int | None, Option(min=1, max=_MOST, help="Default: the model's own; 12 for bc and basic.")
-    ] = None,
+    model: ModelOption = "121",
+    growth_rate: GrowthRateOption = None,
     weights: Annotated[
         str | None, Option(help="To fine-tune: imagenet, a file or a run's folder.")
     ] = None,
@@ -41,7 +38,7 @@ def train_command(
     epochs: Annotated[int | None, Option(min=1, help="Default: 30; 300 for paper.")] = None,
     image_size: Annotated[
         int | None,
-        Option(min=1, max=_MOST, help="Default: 224; for bc and basic 32, or the data set's own."),
+        Option(min=1, max=MOST, help="Default: 224; for bc and basic 32, or the data set's own."),
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Over all processes together.")] = 64,
     lr: Annotated[
@@ -59,7 +56,7 @@ def train_command(
     precision: Annotated[
         Precision | None, Option(help="16 bits mean autocast. Default: 16 bits on CUDA.")
     ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: DeviceOption = "auto",
     workers: Annotated[
         int | None, Option(min=0, help="Processes that load images. Default: by the cores.")
     ] = None,
@@ -70,7 +67,7 @@ def train_command(
 
     Under torchrun it uses all the processes. Exits with 2 if the run cannot go on.
     """
-    with errors_as_messages(), join_team(device) as team:
+    with reporting_errors("Lower --batch-size or --image-size."), join_team(device) as team:
         # Imported here, since the other commands work without the train extra.
         from ..training.datasets import SIZES, read_dataset
         from ..training.run import train

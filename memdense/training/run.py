@@ -12,10 +12,10 @@ from . import output
 from .checkpoint import Checkpoint
 from .data import Data, some_of
 from .meter import peak_memory_mb
+from .progress import progress_bar
 from .settings import Settings
 from .survey import Survey, survey
 from .team import Team
-from .terminal import progress_bar
 from .trainer import Trainer
 
 _EPOCH_LINE = (

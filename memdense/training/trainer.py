@@ -15,10 +15,10 @@ from .batches import Inputs, draw_moves, in_batches, load
 from .checkpoint import Checkpoint
 from .data import Data
 from .meter import Meter
+from .progress import progress_bar
 from .recipes import RECIPES
 from .settings import Settings
 from .team import Team
-from .terminal import progress_bar
 
 
 class Trainer:

@@ -1,36 +1,13 @@
-"""Messages, errors and the progress bar. Names of files and classes are never read as markup."""
+"""The progress bar."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-CANNOT_RUN = 2
 _REDRAW_SECONDS = 0.25
-
-
-def print_error(message: object) -> None:
-    typer.echo(f"Error: {message}", err=True)
-
-
-@contextmanager
-def errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("matplotlib", "torchvision"):
-            raise
-        print_error(f'this needs the train extra ({error}). In the clone: pip install ".[train]"')
-        raise typer.Exit(CANNOT_RUN) from error
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
-        print_error(error)
-        if isinstance(error, torch.OutOfMemoryError):
-            typer.echo("Lower --batch-size or --image-size.", err=True)
-        raise typer.Exit(CANNOT_RUN) from error
 
 
 @contextmanager
