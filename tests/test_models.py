@@ -50,7 +50,7 @@ def test_the_plain_model_computes_what_torchvision_does(device, arguments, train
 
 
 def test_the_plain_model_never_enters_the_engine():
-    plain, _ = model_pair(CPU)
+    plain = memdense.DenseNet(**SMALL, efficient=False)
     homes = {type(module).__module__ for module in plain.modules()}
     ours = {home for home in homes if not home.startswith("torch.nn")}
     assert ours == {"memdense.densenet", "memdense.features", "memdense.layers"}
@@ -158,6 +158,15 @@ def test_a_copy_is_independent(duplicate):
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_same(step(twin, x), expected, tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("efficient", [True, False])
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_torchscript_takes_every_kind(dims, efficient):
+    model = memdense.DenseNet(**SMALL, spatial_dims=dims, efficient=efficient).double().eval()
+    x = CPU.images(2, 3, *[16] * dims)
+    assert_same({"y": torch.jit.script(model)(x)}, {"y": model(x)})
 
 
 def test_runs_on_the_meta_device():
