@@ -1,19 +1,26 @@
 """Image files as the tensors that models expect."""
 
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
 _SUFFIXES = (
     *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
     *(".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
+_BITS, _PHOTOMETRIC, _HIGHEST_VALUE = 258, 262, 281  # TIFF tags.
+# How far a deep image's brightest value may lie from the others' before it is on another scale.
+# 12 bits and 16 differ by 16 times.
+_BRIGHTER, _DARKER = 4, 8
 
 
 def is_hidden(name: str) -> bool:
@@ -28,11 +35,15 @@ def find_files(folder: Path) -> list[Path]:
     """The files in `folder` and below it, in order of name. Hidden files are left out."""
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder")
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if not path.is_dir() and not any(map(is_hidden, path.relative_to(folder).parts))
-    )
+    return sorted(_files_below(folder, ()))
+
+
+def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Unlike `rglob` it follows links, except one back to a folder that it is `above`."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            if not is_hidden(path.name):
+                yield from _files_below(path, (*above, real)) if path.is_dir() else [path]
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -49,6 +60,8 @@ def read_image(path: Path) -> Image.Image:
         with Image.open(path) as file:
             sixteen_bits = bool(re.search(r";16[BLN]", str(file.tile)))
             image = ImageOps.exif_transpose(file)
+            if isinstance(file, TiffImageFile):
+                image = _as_tiff_shows_it(image, file)
         if not image.mode.startswith(("I", "F")):
             return _in_eight_bits(image, sixteen_bits)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -57,6 +70,23 @@ def read_image(path: Path) -> Image.Image:
     if not np.isfinite(values).all():
         raise ValueError(f"{path} holds pixels that are NaN or infinite")
     return Image.fromarray(values)
+
+
+def _as_tiff_shows_it(image: Image.Image, file: TiffImageFile) -> Image.Image:
+    """`image` is the first page of `file`, as Pillow reads it."""
+    tags, size = dict(file.tag_v2), file.size
+    if file.is_animated:
+        file.seek(1)
+        if file.size == size:  # A smaller page is a preview.
+            raise ValueError(f"it is a stack of {file.n_frames} pages. Save each page on its own")
+    # Pillow turns "white is zero" round only in images of up to 8 bits.
+    if tags.get(_PHOTOMETRIC) != 0 or not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image, dtype=np.float32)
+    if image.mode == "F":
+        return Image.fromarray(values.max() - values)
+    black = np.max(tags.get(_HIGHEST_VALUE, 2 ** tags[_BITS][0] - 1))
+    return Image.fromarray(np.float32(black) - values)
 
 
 def _in_eight_bits(image: Image.Image, sixteen_bits: bool) -> Image.Image:
@@ -78,6 +108,12 @@ def central_square(image: Image.Image, size: int, border: float = 0) -> NDArray[
     return np.atleast_3d(np.array(image, dtype=np.float32)).transpose(2, 0, 1)
 
 
+def usual_white(brightest: Sequence[float]) -> float | None:
+    """From each deep image's brightest value. A hot pixel must not darken all the other images."""
+    most = _BRIGHTER * median_high([value for value in brightest if value] or [0])
+    return max((value for value in brightest if value <= most), default=0) or None
+
+
 class Preprocessing(NamedTuple):
     """Makes a model's input from what `read_image` returns. The defaults are ImageNet's."""
 
@@ -92,6 +128,11 @@ class Preprocessing(NamedTuple):
     @property
     def channels(self) -> int:
         return len(self.mean)
+
+    def is_off_scale(self, brightest: float) -> bool:
+        """Whether a deep image seems to have another number of bits than the training images."""
+        white = self.deep_white
+        return white is not None and not white / _DARKER <= brightest <= white * _BRIGHTER
 
     def __call__(self, image: Image.Image) -> Tensor:
         if image.mode == "RGB" and self.channels == 1:

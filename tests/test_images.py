@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from skimage import data, io
@@ -76,6 +77,30 @@ def test_finds_images_as_people_keep_them(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert find_images(tmp_path) == [tmp_path / "a.png", tmp_path / "b/Café 1.JPG"]
+
+
+def test_links_to_folders_are_followed_but_not_round_a_loop(tmp_path):
+    for name in ("here", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.png").touch()
+    (tmp_path / "here/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "here")
+    assert find_images(tmp_path / "here") == [tmp_path / "here/a.png", tmp_path / "here/link/a.png"]
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 4095), ("u2", 65535), ("f4", 1)])
+def test_a_tiff_in_which_white_is_zero(tmp_path, load, dtype, top):
+    ramp = np.tile(np.linspace(0, 1, 48), (48, 1))
+    tifffile.imwrite(tmp_path / "a.tif", (ramp * top).astype(dtype), photometric="miniswhite")
+    clean = load(Image.fromarray(((1 - ramp) * 255).round().astype("u1")), "clean.png")
+    torch.testing.assert_close(load_image(tmp_path / "a.tif", 48), clean, rtol=0, atol=0.02)
+
+
+def test_a_tiff_may_have_a_preview_but_not_be_a_stack(load, photo):
+    clean, pages = load(photo, "clean.png"), {"save_all": True}
+    assert torch.equal(load(photo, "a.tif", append_images=[photo.reduce(8)], **pages), clean)
+    with pytest.raises(OSError, match=r"b\.tif .* stack of 3 pages"):
+        load(photo, "b.tif", append_images=[photo] * 2, **pages)
 
 
 def test_a_cut_off_file_is_named(tmp_path, photo):

@@ -17,6 +17,7 @@ from memdense.training.data import Split
 from memdense.training.trainer import Trainer
 from support import counting_ops, run_python
 from training_support import (
+    CLASSES,
     TINY_RUN,
     command,
     make_folders,
@@ -149,6 +150,27 @@ def test_fine_tunes_a_run_on_other_classes(data, tmp_path, recwarn):
     assert torch.equal(second.model["features.conv0.weight"], first.model["features.conv0.weight"])
     assert len(second.model["classifier.bias"]) == 2
     assert not [each for each in recwarn if "backbone" in str(each.message)]
+
+
+@pytest.mark.parametrize("classes", [CLASSES, ("x", "y", "z")], ids=["same", "other"])
+def test_a_run_gives_its_model_and_size_and_its_head_only_for_its_own_classes(
+    data, tmp_path, classes
+):
+    for path in data.rglob("*.png"):
+        Image.open(path).convert("L").save(path)
+    grey = train(data, tmp_path / "grey", "--epochs", 1)
+    colour, out = make_folders(tmp_path / "colour", classes), tmp_path / "out"
+    options = ["--weights", tmp_path / "grey", "--epochs", 1, "--lr", 0, "--workers", 0]
+    assert command("train", colour, "--out", out, *options).exit_code == 0
+    run = torch.load(out / "checkpoint.pt", map_location="cpu")
+    assert [run["settings"][name] for name in ("model", "growth_rate", "image_size")] == [
+        "bc-10",
+        2,
+        8,
+    ]
+    stem, head = "features.conv0.weight", "classifier.weight"
+    torch.testing.assert_close(run["model"][stem].sum(1, keepdim=True), grey.model[stem])
+    assert torch.equal(run["model"][head], grey.model[head]) == (classes == CLASSES)
 
 
 @pytest.mark.usefixtures("imagenet_weights")

@@ -13,7 +13,7 @@ from torchvision.datasets import cifar
 from memdense.training.datasets import read_dataset
 from memdense.training.folders import read_folders
 from memdense.training.survey import survey
-from training_support import TINY_RUN, command, make_folders, picture, refusal, train
+from training_support import CLASSES, TINY_RUN, command, make_folders, picture, refusal, train
 
 
 @pytest.fixture
@@ -71,6 +71,36 @@ def test_deep_and_8_bit_images_share_one_scale(data):
     Image.fromarray((ramp * 4095).round().astype("u2")).save(data / "train/red/z.png")
     *_, shallow, deep = training_inputs(data)
     torch.testing.assert_close(deep, shallow, rtol=0, atol=0.02)
+
+
+def test_a_hot_pixel_does_not_darken_the_other_deep_images(data):
+    ramp = np.linspace(0, 4095, 64).reshape(8, 8).astype("u2")
+    for name in "xy":
+        Image.fromarray(ramp).save(data / f"train/red/{name}.png")
+    ramp[0, 0] = 65535
+    Image.fromarray(ramp).save(data / "train/red/hot.png")
+    found = survey(read_folders(data, seed=0), 8, threads=1, advance=lambda: None)
+    assert found.preprocessing.deep_white == 4095
+    assert found.notes[1].endswith(f"than that: {data / 'train/red/hot.png'}")
+
+
+@pytest.mark.parametrize("name", ["valid", "Validation"])
+def test_other_names_for_val_and_unused_folders(data, name):
+    expected = read_folders(data, seed=0).val.labels
+    (data / "val").rename(data / name)
+    make_folders(data, test=1)
+    found = read_folders(data, seed=0)
+    assert found.val.labels == expected
+    assert {path.parts[-3] for path in found.val.sources} == {name}
+    assert found.notes == [f"Not used: {data / 'test'}"]
+
+
+def test_runs_among_the_classes_are_not_classes(data):
+    root = data / "train"
+    first = train(root, root / "runs" / "first", "--epochs", 1)
+    second = train(root, root / "second", "--epochs", 1)
+    assert first.classes == second.classes == list(CLASSES)
+    train(root, root / "second", "--epochs", 1, "--resume")
 
 
 @pytest.mark.parametrize("inside", ["", "train"])

@@ -9,6 +9,7 @@ import torch
 
 import memdense
 import training_kills
+from memdense.images import read_image
 from memdense.training import output
 from memdense.training.checkpoint import read_checkpoint
 from memdense.training.classifier import Classifier
@@ -154,7 +155,7 @@ def test_version_1_still_loads_predicts_and_resumes(runs, tmp_path):
 
     classifier, (stored,) = Classifier.from_run(VERSION_1), torch.load(VERSION_1)["metrics"]
     right = [
-        dict(classifier.top_classes(path, 3))[path.parent.name]
+        dict(classifier.top_classes(read_image(path), 3))[path.parent.name]
         for path in (runs / "data/val").rglob("*.png")
     ]
     assert -torch.tensor(right).log().mean().item() == pytest.approx(stored["val_loss"], rel=1e-4)

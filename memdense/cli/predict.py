@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
+from PIL.Image import Image
 
 from ..catalog import Network
-from ..images import find_images
+from ..images import Preprocessing, find_files, find_images, is_image, read_image
 from ..machine import find_device
 from ..training.classifier import Classifier
+from ..training.folders import left_out
 from .shared import CANNOT_RUN, DeviceOption, print_error, reporting_errors
 
 
@@ -32,7 +35,7 @@ def predict_command(
     """
     with reporting_errors("Use --device cpu."):
         paths = [
-            path for each in images for path in (find_images(each) if each.is_dir() else [each])
+            path for each in images for path in (_images_in(each) if each.is_dir() else [each])
         ]
         target = find_device(device)
         if weights == "imagenet":
@@ -46,14 +49,33 @@ def predict_command(
     failed = False
     for path in paths:
         try:
-            classes = classifier.top_classes(path, top)
+            image = read_image(path)
         except (OSError, ValueError) as error:
             print_error(error)
             failed = True
         else:
+            _warn_of_scale(path, image, classifier.preprocessing)
+            classes = classifier.top_classes(image, top)
             typer.echo(_as_json(path, classes) if as_json else _as_text(path, classes))
     if failed:
         raise typer.Exit(CANNOT_RUN)
+
+
+def _images_in(folder: Path) -> list[Path]:
+    if others := [path for path in find_files(folder) if not is_image(path)]:
+        typer.echo(left_out(others), err=True)
+    return find_images(folder)
+
+
+def _warn_of_scale(path: Path, image: Image, preprocessing: Preprocessing) -> None:
+    if image.mode == "F" and preprocessing.is_off_scale(
+        brightest := float(np.abs(np.asarray(image)).max())
+    ):
+        typer.echo(
+            f"Warning: {path} reaches {brightest:,.6g}, where the training images reach about "
+            f"{preprocessing.deep_white:,.6g}. If it has another number of bits, rescale it.",
+            err=True,
+        )
 
 
 def _as_json(path: Path, classes: list[tuple[str, float]]) -> str:

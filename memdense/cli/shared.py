@@ -16,7 +16,8 @@ from ..step import Precision
 CANNOT_RUN = 2
 MOST = 65_536
 
-ModelOption = Annotated[str, typer.Option(help="121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH.")]
+MODEL_NAMES = "121, 161, 169, 201, 264, bc-DEPTH or basic-DEPTH."
+ModelOption = Annotated[str, typer.Option(help=MODEL_NAMES)]
 GrowthRateOption = Annotated[
     int | None, typer.Option(min=1, max=MOST, help="Default: the model's own; 12 for bc and basic.")
 ]

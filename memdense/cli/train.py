@@ -10,12 +10,12 @@ from typer import Option
 
 from ..catalog import Network
 from ..step import Precision
-from ..training.checkpoint import checkpoint_at
+from ..training.checkpoint import checkpoint_at, run_behind
 from ..training.folders import read_folders
 from ..training.recipes import RECIPES, RecipeName
 from ..training.settings import Settings
 from ..training.team import Team, join_team
-from .shared import MOST, DeviceOption, GrowthRateOption, ModelOption, reporting_errors
+from .shared import MODEL_NAMES, MOST, DeviceOption, GrowthRateOption, reporting_errors
 
 _MOST_WORKERS = 8
 
@@ -23,11 +23,16 @@ _MOST_WORKERS = 8
 def train_command(
     data: Annotated[
         str,
-        typer.Argument(help="A folder with train/ and val/, cifar10, cifar100 or fashion-mnist."),
+        typer.Argument(
+            help="A folder of class folders, or with train/ and val/; or cifar10, cifar100 or "
+            "fashion-mnist."
+        ),
     ],
     out: Annotated[Path, Option(file_okay=False, help="For the checkpoint, metrics and curves.")],
     data_dir: Annotated[Path | None, Option(help="Where a named data set is.")] = None,
-    model: ModelOption = "121",
+    model: Annotated[
+        str | None, Option(help=f"{MODEL_NAMES} Default: 121, or that of the run in --weights.")
+    ] = None,
     growth_rate: GrowthRateOption = None,
     weights: Annotated[
         str | None, Option(help="To fine-tune: imagenet, a file or a run's folder.")
@@ -72,12 +77,18 @@ def train_command(
         from ..training.datasets import SIZES, read_dataset
         from ..training.run import train
 
-        network, usual = Network.parse(model, growth_rate), RECIPES[recipe]
+        weights = _full_path(weights) if weights and weights != "imagenet" else weights
+        if earlier := run_behind(weights):
+            model = model or earlier.settings.model
+            growth_rate = growth_rate or earlier.settings.growth_rate
+            image_size = image_size or earlier.settings.image_size
+        del earlier
+        network, usual = Network.parse(model or "121", growth_rate), RECIPES[recipe]
         own_size = SIZES.get(data) if network.family != "imagenet" else None
         settings = Settings(
             model=network.name,
             growth_rate=growth_rate,
-            weights=_full_path(weights) if weights and weights != "imagenet" else weights,
+            weights=weights,
             efficient=efficient,
             dropout=dropout,
             recipe=recipe,
@@ -106,7 +117,11 @@ def train_command(
             images = read_folders(Path(data), seed)
         if workers is None:
             workers = _usual_workers(team, in_memory=data in SIZES)
-        train(settings, images, out, team, workers, resume)
+        try:
+            train(settings, images, out, team, workers, resume)
+        except KeyboardInterrupt:
+            typer.echo("\nStopped. Add --resume to go on after the last finished epoch.", err=True)
+            raise
 
 
 def _full_path(weights: str) -> str:

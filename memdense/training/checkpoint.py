@@ -10,7 +10,12 @@ from ..images import Preprocessing
 from .settings import Settings
 
 FORMAT_VERSION = 1
-FILE_NAME = "checkpoint.pt"
+# The files of a run's folder.
+FILE_NAME, METRICS, CURVES, LOCK = "checkpoint.pt", "metrics.jsonl", "curves.png", ".lock"
+
+
+class ForeignFileError(ValueError):
+    """The file is not a run's checkpoint."""
 
 
 class Checkpoint(NamedTuple):
@@ -34,14 +39,28 @@ def checkpoint_at(path: Path) -> Path:
     return path / FILE_NAME if path.is_dir() else path
 
 
+def belongs_to_a_run(path: Path) -> bool:
+    return path.name in (FILE_NAME, METRICS, CURVES) and path.with_name(LOCK).exists()
+
+
+def run_behind(weights: str | None) -> Checkpoint | None:
+    """The run whose checkpoint `--weights` names, if it names one."""
+    if weights is None or weights == "imagenet" or not Path(weights).is_file():
+        return None
+    try:
+        return read_checkpoint(Path(weights))
+    except ForeignFileError:
+        return None
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    foreign = f"{path} is damaged, or was not written by memdense train"
+    foreign = f"{path} was not written by memdense train, or is damaged"
     with path.open("rb") as file:
         try:
             stored = torch.load(file, map_location="cpu", weights_only=True)
             version = stored.pop("format_version")
         except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise ValueError(foreign) from error
+            raise ForeignFileError(foreign) from error
     if version != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, and this memdense reads only version "
@@ -52,4 +71,4 @@ def read_checkpoint(path: Path) -> Checkpoint:
         stored["preprocessing"] = Preprocessing(**stored["preprocessing"])
         return Checkpoint(**stored)
     except (KeyError, TypeError) as error:
-        raise ValueError(foreign) from error
+        raise ForeignFileError(foreign) from error

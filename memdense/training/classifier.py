@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from ..catalog import Network
-from ..images import Preprocessing, read_image
+from ..images import Preprocessing
 from .checkpoint import checkpoint_at, read_checkpoint
 
 # The central 224 pixels of 256, as torchvision evaluates these weights.
@@ -37,9 +38,9 @@ class Classifier(NamedTuple):
         return cls(model.eval(), run.classes, run.preprocessing)
 
     @torch.no_grad()
-    def top_classes(self, path: Path, count: int) -> list[tuple[str, float]]:
+    def top_classes(self, image: Image, count: int) -> list[tuple[str, float]]:
         """Names with their probabilities, the likeliest first."""
-        pixels = self.preprocessing(read_image(path)).to(next(self.model.parameters()).device)
+        pixels = self.preprocessing(image).to(next(self.model.parameters()).device)
         best = self.model(pixels[None])[0].softmax(0).topk(min(count, len(self.classes)))
         names = [self.classes[index] for index in best.indices.tolist()]
         return list(zip(names, best.values.tolist(), strict=True))

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ..images import find_files, is_hidden, is_image
+from .checkpoint import LOCK, belongs_to_a_run
 from .data import Data, Split, some_of
 
 _HELD_OUT = 0.1
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_VAL_NAMES = ("val", "valid", "validation")
+_SPLIT_NAMES = {"train", "training", *_VAL_NAMES, "test", "testing"}
 
 Classes = dict[str, list[Path]]
 
@@ -24,19 +26,45 @@ def read_folders(root: Path, seed: int) -> Data:
         raise ValueError(f"{root} needs at least two classes to train on, and has {len(train)}")
 
     notes = []
-    if (root / "val").is_dir():
-        val, also_ignored = _read_classes(root / "val")
+    beside = [path for path in _folders_in(root) if path.name != "train"] if has_train else []
+    if val_folder := next((p for n in _VAL_NAMES for p in beside if p.name.lower() == n), None):
+        beside.remove(val_folder)
+        val, also_ignored = _read_classes(val_folder)
         ignored += also_ignored
-        _require_same_classes(root, train, val)
+        _require_same_classes(val_folder, train, val)
     else:
         train, val = _hold_out(train, seed)
         if not any(val.values()):
             raise ValueError(f"{root} has no val/, and no class has a second image to hold out")
         notes.append(f"There is no val/, so {_HELD_OUT:.0%} of each class is held out.")
+    if beside:
+        notes.append(f"Not used: {some_of(beside, most=3)}")
     if ignored:
-        notes.append(f"Left out, as not images by their extension: {some_of(ignored, most=3)}")
+        notes.append(left_out(ignored))
     names = sorted(train)
     return Data(names, _labelled(train, names), _labelled(val, names), notes)
+
+
+def left_out(files: list[Path]) -> str:
+    return f"Left out, as not images by their extension: {some_of(files, most=3)}"
+
+
+def _folders_in(root: Path) -> list[Path]:
+    """Less those that hold nothing but runs: `--out` is often among the data."""
+    folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_hidden(path.name))
+    return [folder for folder in folders if not _holds_only_runs(folder)]
+
+
+def _holds_only_runs(folder: Path) -> bool:
+    inside = [path for path in folder.iterdir() if not is_hidden(path.name)]
+    if not inside:
+        return (folder / LOCK).exists()
+    # Links are not followed, since one may lead back here.
+    return all(
+        belongs_to_a_run(path)
+        or (path.is_dir() and not path.is_symlink() and _holds_only_runs(path))
+        for path in inside
+    )
 
 
 def _refuse_splits_as_classes(root: Path) -> None:
@@ -51,8 +79,8 @@ def _read_classes(folder: Path) -> tuple[Classes, list[Path]]:
         raise ValueError(f"each image must be in its class's folder, unlike {some_of(loose)}")
     classes: Classes = {}
     ignored, empty = [], []
-    for entry in filter(Path.is_dir, entries):
-        files = find_files(entry)
+    for entry in _folders_in(folder):
+        files = [path for path in find_files(entry) if not belongs_to_a_run(path)]
         images = list(filter(is_image, files))
         ignored += [path for path in files if not is_image(path)]
         # macOS and Linux spell accents with different code points.
@@ -64,10 +92,10 @@ def _read_classes(folder: Path) -> tuple[Classes, list[Path]]:
     return classes, ignored
 
 
-def _require_same_classes(root: Path, train: Classes, val: Classes) -> None:
-    only = {"train": train.keys() - val.keys(), "val": val.keys() - train.keys()}
+def _require_same_classes(val_folder: Path, train: Classes, val: Classes) -> None:
+    only = {"train": train.keys() - val.keys(), val_folder.name: val.keys() - train.keys()}
     if lines := [f"only {name}/ has {some_of(sorted(own))}" for name, own in only.items() if own]:
-        raise ValueError(f"the classes of {root} differ: {'; '.join(lines)}")
+        raise ValueError(f"the classes of {val_folder.parent} differ: {'; '.join(lines)}")
 
 
 def _hold_out(classes: Classes, seed: int) -> tuple[Classes, Classes]:

@@ -8,23 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .checkpoint import FILE_NAME, Checkpoint, read_checkpoint
+from .checkpoint import CURVES, FILE_NAME, LOCK, METRICS, Checkpoint, read_checkpoint
 from .curves import draw_curves
-
-_METRICS, _CURVES = "metrics.jsonl", "curves.png"
 
 
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[Checkpoint | None]:
     """Keep other runs out of `folder`. Gives the checkpoint to go on from, if there is one."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
+    with (folder / LOCK).open("a") as lock:
         try:
             # Unlike `flock`, this ends with the process even if its data workers outlive it.
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise OSError(f"{folder} is in use by another run. Choose another --out") from None
-        found = [name for name in (FILE_NAME, _METRICS, _CURVES) if (folder / name).exists()]
+        found = [name for name in (FILE_NAME, METRICS, CURVES) if (folder / name).exists()]
         if FILE_NAME in found and not resume:
             raise FileExistsError(f"{folder} holds a run. Add --resume, or choose another --out")
         if found and FILE_NAME not in found:
@@ -41,9 +39,9 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
 
 
 def write_reports(folder: Path, checkpoint: Checkpoint) -> None:
-    with _replacing(folder / _METRICS) as file:
+    with _replacing(folder / METRICS) as file:
         file.writelines(f"{json.dumps(epoch)}\n".encode() for epoch in checkpoint.metrics)
-    with _replacing(folder / _CURVES) as file:
+    with _replacing(folder / CURVES) as file:
         draw_curves(checkpoint, file)
 
 

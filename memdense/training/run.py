@@ -44,7 +44,7 @@ def train(
         images = len(data.train.labels) + len(data.val.labels)
         with progress_bar("Checking images", images, team.leads) as advance:
             found = survey(data, settings.image_size, max(workers, 1), advance)
-        for line in (_description(settings, data), *data.notes):
+        for line in (_description(settings, data), *data.notes, *found.notes):
             say(line)
 
         metrics, curve, preprocessing = [], [], found.preprocessing

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images import Preprocessing, central_square
+from ..images import Preprocessing, central_square, usual_white
 from .data import Data, Split, some_of
 
 
@@ -16,6 +16,7 @@ class Survey(NamedTuple):
     preprocessing: Preprocessing
     # Of the pixels and their order, under names such as "train/cat".
     checksums: dict[str, int]
+    notes: list[str]
 
 
 class _Summary(NamedTuple):
@@ -29,7 +30,8 @@ class _Statistics:
     """Deep images are summed apart, since their scale is known only at the end."""
 
     def __init__(self) -> None:
-        self.count, self.colour, self.deep_white = 0, False, 0.0
+        self.count, self.colour = 0, False
+        self.brightest: list[float] = []
         self.shallow, self.deep = np.zeros((2, 3)), np.zeros((2, 3))
 
     def add(self, image: _Summary) -> None:
@@ -37,38 +39,43 @@ class _Statistics:
         self.colour |= image.mode == "RGB"
         if image.mode == "F":
             self.deep += image.moments
-            self.deep_white = max(self.deep_white, image.extreme)
+            self.brightest.append(image.extreme)
         else:
             self.shallow += image.moments
 
     def preprocessing(self, size: int) -> Preprocessing:
-        powers = np.array([[1], [2]])
-        sums = self.shallow / 255**powers + self.deep / (self.deep_white or 1) ** powers
+        powers, white = np.array([[1], [2]]), usual_white(self.brightest)
+        sums = self.shallow / 255**powers + self.deep / (white or 1) ** powers
         mean, square = sums[:, : 3 if self.colour else 1] / self.count
         variance = square - mean**2
         std = np.sqrt(np.where(variance > 1e-12, variance, 1))  # A channel may be constant.
-        return Preprocessing(
-            size, tuple(mean.tolist()), tuple(std.tolist()), self.deep_white or None
-        )
+        return Preprocessing(size, tuple(mean.tolist()), tuple(std.tolist()), white)
 
 
 def survey(data: Data, size: int, threads: int, advance: Callable[[], None]) -> Survey:
     statistics = _Statistics()
     checksums: dict[str, int] = {}
-    problems = []
+    problems, deep = [], []
     for name, split in (("train", data.train), ("val", data.val)):
-        for label, summary in zip(split.labels, _summaries(split, size, threads), strict=True):
+        for source, label, summary in zip(*split, _summaries(split, size, threads), strict=True):
             advance()
             if isinstance(summary, str):
                 problems.append(summary)
                 continue
             key = f"{name}/{data.classes[label]}"
             checksums[key] = zlib.crc32(summary.checksum.to_bytes(4), checksums.get(key, 0))
+            if summary.mode == "F":
+                deep.append((source, summary.extreme))
             if split is data.train:
                 statistics.add(summary)
     if problems:
         raise ValueError("mend or remove these images:\n" + some_of(problems, "\n", most=50))
-    return Survey(statistics.preprocessing(size), checksums)
+    preprocessing, notes = statistics.preprocessing(size), []
+    if white := preprocessing.deep_white:
+        notes.append(f"In images of more than 8 bits, {white:,.6g} stands for white.")
+    if odd := [source for source, brightest in deep if preprocessing.is_off_scale(brightest)]:
+        notes.append(f"These are far brighter or darker than that: {some_of(odd, most=3)}")
+    return Survey(preprocessing, checksums, notes)
 
 
 def _summaries(split: Split, size: int, threads: int) -> Iterator[_Summary | str]:

@@ -11,14 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..images import Preprocessing
 from ..step import Batch
+from ..weights import load_weights
 from .batches import Inputs, draw_moves, in_batches, load
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, run_behind
 from .data import Data
 from .meter import Meter
 from .progress import progress_bar
 from .recipes import RECIPES
 from .settings import Settings
 from .team import Team
+
+_STEM = "features.conv0.weight"
 
 
 class Trainer:
@@ -46,16 +49,22 @@ class Trainer:
 
     def _build(self, weights: str | None) -> nn.Module:
         torch.manual_seed(self.settings.seed)
+        earlier, channels = run_behind(weights), self.preprocessing.channels
         with warnings.catch_warnings():
             # Whoever fine-tunes on other classes expects a new head.
             warnings.filterwarnings("ignore", "the backbone is loaded")
-            return self.settings.network.build(
-                weights,
+            model = self.settings.network.build(
+                None if earlier else weights,
                 num_classes=len(self.data.classes),
-                in_channels=self.preprocessing.channels,
+                in_channels=channels,
                 drop_rate=self.settings.dropout,
                 efficient=self.settings.efficient,
             )
+        if earlier:
+            if earlier.preprocessing.channels < channels:  # Grey filters read the colours' mean.
+                earlier.model[_STEM] = earlier.model[_STEM].repeat(1, channels, 1, 1) / channels
+            load_weights(model, earlier.model, backbone_only=earlier.classes != self.data.classes)
+        return model
 
     def _distribute(self) -> nn.Module:
         wrapped = DistributedDataParallel(self.model)
