@@ -217,16 +217,132 @@ def test_a_wrapper_that_shares_features_and_has_another_head():
         return trained(holding(net=net, features=net.features, classifier=nn.Linear(16, 2)))
 
     theirs, ours = build(), build()
-    assert_refused(ours, theirs.state_dict(), "prefix='net' or prefix=''")
+    assert_refused(small(), theirs.state_dict(), "prefix='net' or prefix=''")
     assert load_weights(ours, theirs.state_dict(), prefix="").missing_keys == []
     assert_holds(ours, values(theirs))
+
+
+def with_fc(*layers):
+    net = small()
+    net.classifier = nn.Identity()
+    return trained(holding(net=net, fc=nn.Sequential(*layers)))
+
+
+def nested_heads(net):
+    return holding(net=holding(module=net, fc=nn.Linear(5, 3)), fc=nn.Linear(3, 2))
+
+
+def with_slices(net):
+    return holding(net=net, low=net.features[:5], high=net.features[5:])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: holding(net=net, features=net.features, fc=nn.Linear(16, 2)),
+        lambda net: holding(net=net, features=net.features, classifier=nn.Linear(16, 2)),
+        lambda net: holding(low=net.features[:5], high=net.features[5:]),
+        lambda net: holding(teacher=net, student=small()),
+        nested_heads,
+        with_slices,
+    ],
+)
+def test_a_model_loads_its_own_state_dict_whole(wrap):
+    theirs, ours, compiled = (trained(wrap(small())) for _ in range(3))
+    assert load_weights(ours, theirs.state_dict()) == ([], [])
+    saved = {"model": theirs.state_dict(prefix="module."), "best": torch.ones(1)}
+    assert load_weights(torch.compile(compiled), saved) == ([], [])
+    assert_holds(ours, values(theirs))
+    assert_holds(compiled, values(theirs))
+
+
+def test_a_shared_backbone_is_not_given_two_values():
+    ours = small()
+    source = holding(a=small(), b=small()).state_dict()
+    assert_refused(holding(a=ours, b=ours), source, "2 networks")
+
+
+def test_slices_are_no_second_network():
+    theirs, inside, bare = small(), small(), small()
+    assert load_weights(with_slices(inside), theirs.state_dict()) == ([], [])
+    assert load_weights(bare, with_slices(theirs).state_dict()) == ([], [])
+    assert_holds(inside, values(theirs))
+    assert_holds(bare, values(theirs))
+
+
+def test_two_layers_in_one_place_are_both_reported():
+    with pytest.warns(UserWarning, match=r"keeps its own net\.fc\.weight"):
+        left = load_weights(nested_heads(small()), small().state_dict())
+    assert left.missing_keys == ["net.fc.weight", "net.fc.bias", "fc.weight", "fc.bias"]
+
+
+def test_a_wrappers_tensors_with_no_place_are_reported():
+    theirs = with_fc(nn.Linear(16, 4), nn.Linear(4, 2, bias=False))
+    source = {"model": theirs.state_dict(), "optimiser": {0: torch.ones(1)}, "best": torch.ones(1)}
+    with pytest.warns(
+        UserWarning, match=r"no place for model\.fc\.0\.bias, model\.fc\.1\.weight\."
+    ):
+        left = load_weights(with_fc(nn.Linear(16, 4, bias=False)), source)
+    assert left == ([], ["model.fc.0.bias", "model.fc.1.weight"])
+    with pytest.warns(UserWarning, match=r"no place for fc\.weight, fc\.bias"):
+        left = load_weights(small(), holding(net=small(), fc=nn.Linear(5, 2)).state_dict())
+    assert left == ([], ["fc.weight", "fc.bias"])
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_networks_that_differ_only_in_a_wrappers_layer_are_two(flat):
+    raw, ours = with_fc(nn.Linear(16, 2)), with_fc(nn.Linear(16, 2))
+    average = copy.deepcopy(raw)
+    source = {"raw": raw.state_dict(), "ema": average.state_dict()}
+    source = holding(raw=raw, ema=average).state_dict() if flat else source
+    assert load_weights(ours, source) == ([], [])
+    trained(average.fc)
+    assert_refused(ours, source, "2 networks")
+    assert load_weights(ours, source, prefix="ema") == ([], [])
+    assert_holds(ours, values(average))
+
+
+def test_inference_tensors_are_filled():
+    theirs, ours = small(), small()
+    with torch.inference_mode():
+        ours.classifier = nn.Linear(16, 5)
+    version = ours.features.conv0.weight._version
+    load_weights(ours, theirs.state_dict())
+    assert_holds(ours, values(theirs))
+    assert ours.features.conv0.weight._version > version
+
+
+@pytest.mark.parametrize("bias", [torch.ones(1).expand(5), torch.ones(5).to_sparse()])
+def test_a_tensor_that_cannot_be_written_changes_nothing(bias):
+    ours = small()
+    ours.classifier.bias = nn.Parameter(bias)
+    assert_refused(ours, small().state_dict(), r"does not hold classifier\.bias")
+
+
+def test_a_module_in_the_source_is_not_passed_over_in_silence(tmp_path):
+    theirs, ours = small(), small()
+    source = {"model": theirs.state_dict(), "ema": small()}
+    torch.save(source, tmp_path / "both.pt")
+    for both in (source, tmp_path / "both.pt"):
+        with pytest.warns(UserWarning, match="also holds a whole model") as caught:
+            load_weights(ours, both)
+        assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            load_weights(ours, both, prefix="model")
+    assert_holds(ours, values(theirs))
+    assert_refused(ours, {"model": theirs}, r"Pass the module's \.state_dict\(\)")
+
+
+def test_a_state_dict_as_weights_is_sent_to_load_weights():
+    with pytest.raises(ValueError, match=r"not OrderedDict\. To load.*memdense\.load_weights$"):
+        memdense.DenseNetBC(10, weights=small().state_dict())
 
 
 def test_timms_feature_extractor():
     theirs = small(block_config=(1, 1, 1, 1))
     shape = SHAPE | {"block_config": (1, 1, 1, 1)}
     ours = timm.create_model("densenet121", features_only=True, **shape)
-    with pytest.warns(UserWarning, match=r"no place for the head's classifier\.weight"):
+    with pytest.warns(UserWarning, match=r"no place for classifier\.weight"):
         load_weights(ours, theirs.state_dict())
     assert_holds(ours, values(theirs.features))
 
@@ -248,7 +364,8 @@ def test_a_counter_that_overflowed_float16_stays_positive():
 def test_operating_points_go_only_where_there_is_a_place():
     theirs, twin, ours = LIBRARIES["torchxrayvision"](), LIBRARIES["torchxrayvision"](), small()
     theirs.op_threshs, twin.op_threshs = torch.rand(5), torch.zeros(5)
-    assert load_weights(ours, theirs.state_dict()) == ([], ["op_threshs"])
+    with pytest.warns(UserWarning, match="no place for op_threshs"):
+        assert load_weights(ours, theirs.state_dict()) == ([], ["op_threshs"])
     assert load_weights(twin, theirs.state_dict()) == ([], [])
     assert_holds(twin, values(theirs))
 

@@ -5,31 +5,62 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from .networks import HEAD, Network, find_networks
+from .files import Checkpoint
+from .networks import HEAD, Network, find_networks, own_others, unwrapped
+
+
+def same_keys(own: Mapping[str, Tensor], source: Checkpoint, prefix: str | None) -> dict[str, str]:
+    """The source's key for each of the model's, if it was saved from a model built the same way."""
+    found = find_networks(source.tensors)
+    if not (networks := found if prefix is None else _under(prefix, found)):
+        return {}
+    saved, names = source.state_dict_with(networks[0].first_key), unwrapped(list(own))
+    root = min(saved).removesuffix(min(names, default=""))
+    keys = {key: root + name for key, name in zip(own, names, strict=True)}
+    chosen = {network.first_key for network in networks}
+    present = {network.first_key for network in found} & saved
+    if set(keys.values()) != saved or chosen != present:
+        return {}
+    values: dict[int, Tensor] = {}
+    for key, tensor in own.items():
+        value = source.tensors[keys[key]]
+        # What the model holds twice must have one value.
+        first = values.setdefault(id(tensor), value)
+        if value.shape != tensor.shape or not (first is value or _equal(first, value)):
+            return {}
+    return keys
 
 
 def network_of_model(tensors: Mapping[str, Tensor]) -> Network:
     networks = find_networks(tensors)
     if not networks:
         raise ValueError(f"the model has no DenseNet in it: its keys are {listing(tensors)}")
-    backbones = {frozenset(id(tensors[key]) for key in n.backbone.values()) for n in networks}
+    held = {n.start: frozenset(id(tensors[key]) for key in n.backbone.values()) for n in networks}
+    # A slice of `features` is no second network.
+    networks = [n for n in networks if not any(held[n.start] < ids for ids in held.values())]
+    backbones = {held[network.start] for network in networks}
     if len(backbones) > 1:
         raise ValueError(
             f"the model has {len(backbones)} DenseNets in it, at {_first_keys(networks)}. "
             "Pass the submodule that you want to fill"
         )
     # After `self.features = self.net.features`, the outermost head is the one in use.
-    return min(networks, key=lambda network: (not _head(network), len(network.prefix)))
+    return min(networks, key=lambda network: (not network.head, len(network.prefix)))
 
 
-def network_of_source(tensors: Mapping[str, Tensor], title: str, prefix: str | None) -> Network:
+def network_of_source(source: Checkpoint, title: str, prefix: str | None) -> Network:
+    tensors = source.tensors
     found = find_networks(tensors)
+    if not found and source.has_model:
+        raise ValueError(
+            f"{title} holds a module, not its weights. Pass the module's .state_dict()"
+        )
     if not found:
         raise ValueError(
             f"{title} holds no DenseNet: no key is like features.denseblock1.denselayer1.conv1."
             f"weight. Its tensors are {listing(tensors)}"
         )
-    networks = _distinct(found if prefix is None else _under(prefix, found), tensors)
+    networks = _distinct(found if prefix is None else _under(prefix, found), found, tensors)
     if len(networks) == 1:
         return networks[0]
     choices = " or ".join(f"prefix={prefix!r}" for prefix in _prefixes(networks or found))
@@ -60,24 +91,26 @@ def _under(prefix: str, networks: list[Network]) -> list[Network]:
     return exact or [network for network in networks if network.start.startswith(f"{prefix}.")]
 
 
-def _distinct(networks: list[Network], tensors: Mapping[str, Tensor]) -> list[Network]:
+def _distinct(
+    networks: list[Network], found: list[Network], tensors: Mapping[str, Tensor]
+) -> list[Network]:
     """Less those that repeat another, as `self.features = self.net.features` makes them."""
+    own = {network.start: network.backbone | own_others(network, found) for network in networks}
 
-    def own_tensors(network: Network) -> dict[str, Tensor]:
-        return {name: tensors[key] for name, key in (network.backbone | _head(network)).items()}
-
-    def repeats(part: dict[str, Tensor], whole: dict[str, Tensor]) -> bool:
-        return all(name in whole and _equal(tensor, whole[name]) for name, tensor in part.items())
+    def repeats(part: dict[str, str], whole: dict[str, str]) -> bool:
+        # A wrapper's layers are in both under different names. Its head makes another network.
+        shared = set(whole.values())
+        return all(
+            (key in shared and not name.startswith(HEAD))
+            or (name in whole and _equal(tensors[key], tensors[whole[name]]))
+            for name, key in part.items()
+        )
 
     kept: list[Network] = []
-    for network in sorted(networks, key=lambda network: -len(own_tensors(network))):
-        if not any(repeats(own_tensors(network), own_tensors(other)) for other in kept):
+    for network in sorted(networks, key=lambda n: (not n.head, -len(own[n.start]))):
+        if not any(repeats(own[network.start], own[other.start]) for other in kept):
             kept.append(network)
     return kept
-
-
-def _head(network: Network) -> dict[str, str]:
-    return {name: key for name, key in network.others.items() if name.startswith(HEAD)}
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
@@ -85,4 +118,4 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _first_keys(networks: list[Network]) -> str:
-    return " and ".join(next(iter(network.backbone.values())) for network in networks)
+    return " and ".join(network.first_key for network in networks)

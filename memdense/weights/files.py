@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..dimensions import Conv
 from .networks import find_networks
 from .unpickling import ZIP_SIGNATURE, load_with_stand_ins, named_objects
 
@@ -17,29 +19,46 @@ _MISTAKEN_FILES = {
 }
 
 
-def tensors_in(checkpoint: object) -> dict[str, Tensor]:
-    """Every tensor in nested dicts and lists, under the keys that lead to it, joined by dots."""
-    return dict(_walk(checkpoint, (), ()))
+class Checkpoint(NamedTuple):
+    # Every tensor in nested dicts and lists, under the keys that lead to it, joined by dots.
+    tensors: dict[str, Tensor]
+    # For each, the keys that lead to the dict that holds it.
+    homes: dict[str, tuple[str, ...]]
+    # Whether it also holds a network as a module, whose tensors are not read.
+    has_model: bool
+
+    def state_dict_with(self, key: str) -> set[str]:
+        return {other for other, home in self.homes.items() if home == self.homes[key]}
+
+
+def checkpoint_of(source: object) -> Checkpoint:
+    tensors, homes, has_model = {}, {}, False
+    for keys, item in _walk(source, (), ()):
+        if isinstance(item, Tensor):
+            tensors[".".join(keys)], homes[".".join(keys)] = item, keys[:-1]
+        elif isinstance(item, nn.Module):
+            has_model |= any(isinstance(module, Conv) for module in item.modules())
+    return Checkpoint(tensors, homes, has_model)
 
 
 def _walk(
     item: object, keys: tuple[str, ...], parents: tuple[int, ...]
-) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(item, Tensor):
-        yield ".".join(keys), item
-    elif isinstance(item, Mapping | list | tuple) and id(item) not in parents:
+) -> Iterator[tuple[tuple[str, ...], object]]:
+    if not isinstance(item, Mapping | list | tuple):
+        yield keys, item
+    elif id(item) not in parents:
         for key, child in item.items() if isinstance(item, Mapping) else enumerate(item):
             yield from _walk(child, (*keys, str(key)), (*parents, id(item)))
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_checkpoint(path: Path) -> Checkpoint:
     """The format is told from the contents: suffixes such as `.pth.tar` say nothing."""
     with path.open("rb") as file:
         start = file.read(64)
     if not start:
         raise ValueError(f"{path} is empty. Download or save it again")
     if start[8:10] == b'{"':  # A JSON header, after its length.
-        return _read_safetensors(path)
+        return checkpoint_of(_read_safetensors(path))
     if start.startswith((ZIP_SIGNATURE, _PICKLE_SIGNATURE)):
         return _read_torch(path)
     for signature, complaint in _MISTAKEN_FILES.items():
@@ -62,11 +81,11 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is cut short or damaged ({error})") from error
 
 
-def _read_torch(path: Path) -> dict[str, Tensor]:
+def _read_torch(path: Path) -> Checkpoint:
     names: set[str] = set()
     try:
         names = named_objects(path)
-        tensors = tensors_in(load_with_stand_ins(path, names))
+        checkpoint = checkpoint_of(load_with_stand_ins(path, names))
     except UnpicklingError as error:
         _refuse_modules(path, names)
         raise ValueError(
@@ -79,13 +98,17 @@ def _read_torch(path: Path) -> dict[str, Tensor]:
             f"{path} is cut short or damaged, or is not a checkpoint from torch.save ({error!r})"
         ) from error
     # Modules beside a state dict are harmless: a loss among the hyperparameters, say.
-    if not find_networks(tensors):
+    if not find_networks(checkpoint.tensors):
         _refuse_modules(path, names)
-    return tensors
+    return checkpoint._replace(has_model=_names_a_model(names))
+
+
+def _names_a_model(names: set[str]) -> bool:
+    return any(name.startswith("torch.nn.modules.conv.") for name in names)
 
 
 def _refuse_modules(path: Path, names: set[str]) -> None:
-    if any(name.startswith("torch.nn.modules.conv.") for name in names):
+    if _names_a_model(names):
         raise ValueError(
             f"{path} holds a whole pickled model, and reading that would run code from the file. "
             "Load it with its own library and call memdense.convert(model), or pass its "

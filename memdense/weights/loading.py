@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..arguments import require_bool
 from .choosing import listing
-from .files import read_tensors, tensors_in
+from .files import Checkpoint, checkpoint_of, read_checkpoint
 from .imagenet import download_imagenet
 from .matching import Match, MismatchError, match
 
@@ -43,17 +43,17 @@ def load_weights(
             that holds one.
         source: A file from `torch.save` or safetensors, or a state dict or checkpoint.
         prefix: Where the network is in a source that holds several, such as "state_dict_ema".
-        backbone_only: Keep the model's head and all else outside the backbone, with no warning.
+        backbone_only: Keep the model's head and all else outside the backbone, unremarked.
 
     Returns:
-        The model's keys that kept their values, and the network's keys that were not used.
+        The model's keys that kept their values, and the unused keys of the network's state dict.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch module, not {type(model).__name__}")
     if not isinstance(prefix, str | None):
         raise TypeError(f"prefix must be a string or None, not {prefix!r}")
     require_bool("backbone_only", backbone_only)
-    found = _match_source(model, source, prefix, backbone_only)
+    found = _match_source(model, source, prefix, backbone_only, stacklevel=3)
     if not backbone_only:
         _warn_of_what_is_left(found, stacklevel=3)
     found.apply()
@@ -66,10 +66,14 @@ def load_initial_weights(model: nn.Module, weights: Weights, name: str) -> None:
         # No warning: nobody who sets `num_classes` expects ImageNet's head.
         found = _match_imagenet(model, name)
     elif _is_path(weights):
-        found = _match_source(model, weights)
+        found = _match_source(model, weights, stacklevel=4)
         _warn_of_what_is_left(found, stacklevel=4)
     else:
-        raise ValueError(f"weights must be None, 'imagenet' or a file's path, not {weights!r}")
+        given = repr(weights) if isinstance(weights, str | bool) else type(weights).__name__
+        raise ValueError(
+            f"weights must be None, 'imagenet' or a file's path, not {given}. To load a state "
+            "dict, call memdense.load_weights"
+        )
     found.apply()
 
 
@@ -82,7 +86,7 @@ def _is_path(weights: object) -> bool:
 
 def _match_imagenet(model: nn.Module, name: str) -> Match:
     try:
-        return match(model, read_tensors(download_imagenet(name)), "the ImageNet file")
+        return match(model, read_checkpoint(download_imagenet(name)), "the ImageNet file")
     except MismatchError as error:
         raise ValueError(
             f"no ImageNet weights exist for this variant of {name}: {error}. Change only "
@@ -91,25 +95,38 @@ def _match_imagenet(model: nn.Module, name: str) -> Match:
 
 
 def _match_source(
-    model: nn.Module, source: object, prefix: str | None = None, backbone_only: bool = False
+    model: nn.Module,
+    source: object,
+    prefix: str | None = None,
+    backbone_only: bool = False,
+    *,
+    stacklevel: int,
 ) -> Match:
-    title, tensors = _read(source)
+    title, checkpoint = _read(source)
     try:
-        return match(model, tensors, title, prefix, backbone_only)
+        found = match(model, checkpoint, title, prefix, backbone_only)
     except MismatchError as error:
         raise ValueError(
             f"{title} does not fit the model: {error}. Build the model with the depth, widths, "
             "in_channels and spatial_dims that the weights were trained with, or use a complete "
             "file of this model's weights"
         ) from None
+    if checkpoint.has_model and prefix is None:
+        warnings.warn(
+            f"{title} also holds a whole model, such as an average of the weights, which is not "
+            "read. To load that one, pass its .state_dict(). If the state dict is the one you "
+            "want, call memdense.load_weights with its prefix",
+            stacklevel=stacklevel,
+        )
+    return found
 
 
-def _read(source: object) -> tuple[str, dict[str, Tensor]]:
-    """What to call the source in messages, and its tensors."""
+def _read(source: object) -> tuple[str, Checkpoint]:
+    """What to call the source in messages, and its contents."""
     if isinstance(source, str | os.PathLike):
-        return str(source), read_tensors(Path(source).expanduser())
+        return str(source), read_checkpoint(Path(source).expanduser())
     if isinstance(source, Mapping):
-        return "the dict", tensors_in(source)
+        return "the dict", checkpoint_of(source)
     raise TypeError(
         f"source must be a path, or a dict such as a state_dict(), not {type(source).__name__}"
     )
@@ -117,15 +134,11 @@ def _read(source: object) -> tuple[str, dict[str, Tensor]]:
 
 def _warn_of_what_is_left(found: Match, stacklevel: int) -> None:
     """It comes before the copy, so that a warning made an error leaves the model unchanged."""
-    if found.unfilled:
-        left = f"the model keeps its own {listing(found.unfilled.values())}"
-    elif found.unused_head:
-        left = f"the model has no place for the head's {listing(found.unused_head)}"
-    else:
-        return
-    warnings.warn(
-        f"the backbone is loaded, but {left}. To load a head, give the model one of the same "
-        "shape (num_classes). If you want only the backbone, call memdense.load_weights with "
-        "backbone_only=True",
-        stacklevel=stacklevel,
-    )
+    left = {"keeps its own": found.unfilled.values(), "has no place for": found.placeless}
+    if faults := " and ".join(f"{fault} {listing(keys)}" for fault, keys in left.items() if keys):
+        warnings.warn(
+            f"the backbone is loaded, but the model {faults}. To load a head, give the model one "
+            "of the same shape (num_classes). If you want only the backbone, call "
+            "memdense.load_weights with backbone_only=True",
+            stacklevel=stacklevel,
+        )

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .choosing import listing, network_of_model, network_of_source
-from .networks import HEAD
+from .choosing import listing, network_of_model, network_of_source, same_keys
+from .files import Checkpoint
+from .networks import HEAD, find_networks, own_others
 
 _STEM = "conv0.weight"
 _COUNTER = "num_batches_tracked"
@@ -23,12 +24,13 @@ class Match(NamedTuple):
     copies: list[tuple[Tensor, Tensor]]
     # The model's other keys, each with the reason.
     unfilled: dict[str, str]
-    # The keys of the source's network that the model has no place for, and those of its head.
+    # The keys of the network's state dict that are not used, and those that have no place at all.
     unused: list[str]
-    unused_head: list[str]
+    placeless: list[str]
 
     def apply(self) -> None:
-        with torch.no_grad():
+        # Unlike `no_grad`, this also lets a tensor made in inference mode be written.
+        with torch.inference_mode():
             for tensor, value in self.copies:
                 tensor.copy_(value)
 
@@ -43,13 +45,17 @@ _Entries = dict[str, _Entry]
 
 def match(
     model: nn.Module,
-    source: Mapping[str, Tensor],
+    checkpoint: Checkpoint,
     title: str,
     prefix: str | None = None,
     backbone_only: bool = False,
 ) -> Match:
-    own = _tensors_of(model)
-    ours, theirs = network_of_model(own), network_of_source(source, title, prefix)
+    own, source = _tensors_of(model), checkpoint.tensors
+    if not backbone_only and (keys := same_keys(own, checkpoint, prefix)):
+        values = _entries(keys, source)
+        return Match([(t, _converted(values[key], t.dtype)) for key, t in own.items()], {}, [], [])
+
+    ours, theirs = network_of_model(own), network_of_source(checkpoint, title, prefix)
     pairs = _pair_backbones(_entries(ours.backbone, own), _entries(theirs.backbone, source))
     wanted, offered = _entries(ours.others, own), _entries(theirs.others, source)
     if not backbone_only:
@@ -62,12 +68,17 @@ def match(
         for name, entry in wanted.items()
         if id(entry.tensor) not in filled and not name.endswith(_COUNTER)
     }
-    unused = {name: key for name, key in theirs.others.items() if key not in used}
+    saved = checkpoint.state_dict_with(theirs.first_key)
+    unused = {
+        name: key
+        for name, key in own_others(theirs, find_networks(source)).items()
+        if (key in saved or name.startswith(HEAD)) and not (key in used or name.endswith(_COUNTER))
+    }
     return Match(
         [(into.tensor, _converted(value, into.tensor.dtype)) for into, value in pairs],
         unfilled,
-        [key for name, key in unused.items() if not name.startswith("../")],
-        [key for name, key in unused.items() if name.startswith(HEAD)],
+        list(unused.values()),
+        [key for name, key in unused.items() if name not in wanted],
     )
 
 
@@ -76,11 +87,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     # A copy into one of these would be lost without an error, or fail half-way through the model.
-    hollow = [
-        key
-        for key, tensor in tensors.items()
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or id(tensor) not in live
-    ]
+    hollow = [key for key, t in tensors.items() if id(t) not in live or not _is_writable(t)]
     if hollow:
         raise ValueError(
             f"the model does not hold {listing(hollow)} as ordinary tensors. Load weights before "
@@ -88,6 +95,15 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
             "module's first call. If these are a wrapper's, pass the DenseNet inside it"
         )
     return tensors
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    expanded = any(
+        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return not (tensor.is_meta or expanded)
 
 
 def _entries(keys: dict[str, str], tensors: Mapping[str, Tensor]) -> _Entries:

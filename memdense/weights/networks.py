@@ -4,7 +4,9 @@ A model's keys and a file's both go through this, so they translate in every dir
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 HEAD = "classifier."
@@ -36,6 +38,14 @@ class Network(NamedTuple):
     # The head, and all else by its place from the network: "../fc.weight" is a wrapper's.
     others: dict[str, str]
 
+    @property
+    def head(self) -> dict[str, str]:
+        return {name: key for name, key in self.others.items() if name.startswith(HEAD)}
+
+    @property
+    def first_key(self) -> str:
+        return next(iter(self.backbone.values()))
+
 
 def find_networks(keys: Iterable[str]) -> list[Network]:
     keys = list(keys)
@@ -47,6 +57,30 @@ def find_networks(keys: Iterable[str]) -> list[Network]:
     return [_network_at(start, keys) for start in dict.fromkeys(starts)]
 
 
+def own_others(network: Network, networks: list[Network]) -> dict[str, str]:
+    """Its `others`, less those that lie nearer to another of `networks`."""
+
+    def nearness(key: str, to: Network) -> int:
+        if key in cores[to.start]:
+            return len(key)
+        levels = zip(key.split("."), to.start.split("."), strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], levels)))
+
+    cores = {other.start: {*other.backbone.values(), *other.head.values()} for other in networks}
+    return {
+        name: key
+        for name, key in network.others.items()
+        if all(nearness(key, other) <= nearness(key, network) for other in networks)
+    }
+
+
+def unwrapped(keys: list[str]) -> list[str]:
+    """Less the levels that wrappers around the whole model add."""
+    while keys and any(all(key.startswith(f"{name}.") for key in keys) for name in _WRAPPERS):
+        keys = [key.partition(".")[2] for key in keys]
+    return keys
+
+
 def _network_at(start: str, keys: list[str]) -> Network:
     *holder, stub = start.split(".")
     if not stub:  # With timm's `features_only` it is "features_", and the blocks have no holder.
@@ -55,14 +89,17 @@ def _network_at(start: str, keys: list[str]) -> Network:
         holder = holder[:-1]
 
     backbone: dict[str, str] = {}
-    others: dict[str, str] = {}
+    places: dict[str, str] = {}
     for key in keys:
         name = _respell(key.removeprefix(start))
         if key.startswith(start) and (start.endswith("features.") or _BACKBONE_PART.match(name)):
             if backbone.setdefault(name, key) != key:
                 raise ValueError(f"{backbone[name]} and {key} are two values for one tensor")
         else:
-            others[_place_from(holder, key)] = key
+            places[key] = _place_from(holder, key)
+    # Levels named like wrappers are not counted, so keys can share a place. Those go by their keys.
+    claims = Counter(places.values())
+    others = {place if claims[place] == 1 else f"/{key}": key for key, place in places.items()}
     return Network(".".join(holder), start, backbone, _with_plain_head(others))
 
 
