@@ -73,6 +73,35 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
+class Custom(memdense.DenseNet):
+    """It gives the pooled maps to `finish`, and keeps them as Grad-CAM does."""
+
+    def __init__(self, finish, grad=True):
+        super().__init__(**SMALL, num_classes=5)
+        self.finish, self.grad, self.maps, self.history = finish, grad, None, []
+
+    def forward(self, x):
+        with torch.set_grad_enabled(self.grad):
+            self.maps = self.features(x)
+        self.history.append(self.maps)
+        return self.classifier(self.finish(nn.functional.adaptive_avg_pool2d(self.maps, 1)))
+
+
+def frozen_under_no_grad():
+    model = Custom(lambda x: x.flatten(1), grad=False)
+    model.features.requires_grad_(False)
+    return model
+
+
+def by_type(x):
+    return (x.sigmoid() if isinstance(x, torch.Tensor) else x).flatten(1)
+
+
+def through_a_view(x):
+    nn.functional.relu(x.flatten(1), inplace=True)
+    return x.flatten(1)
+
+
 def hooked():
     model = small()
     model.features.denseblock1.register_forward_hook(lambda *arguments: None)
@@ -103,6 +132,10 @@ ROUND_TRIPS = TRAINED | {
 }
 TO_KERAS = ROUND_TRIPS | {
     "subclass": lambda: Squashed(**TINY),
+    "view": lambda: Custom(lambda x: x.view(x.size(0), -1)),
+    "reshape": lambda: Custom(lambda x: x.reshape((x.shape[0], -1))),
+    "frozen under no_grad": frozen_under_no_grad,
+    "channels last": lambda: small(drop_rate=0.25).to(memory_format=torch.channels_last),
     "torchvision": lambda: torchvision_model(drop_rate=0.1, memory_efficient=True),
     "timm": lambda: timm_model(stem_type="deep", global_pool="max", drop_rate=0.1),
     "converted": lambda: memdense.convert(timm_model()),
@@ -126,6 +159,16 @@ REFUSED_MODULES = {
     "classifier.0 (Softmax)": lambda: with_head(nn.Softmax(0)),
     "classifier.0 (Branching)": lambda: with_head(Branching()),
     "the model (Branching)": Branching,
+    "the model (Custom): it computes something else": lambda: Custom(by_type),
+    "(Custom): it computes something else than its trace": lambda: Custom(through_a_view),
+    "conv0 (Conv2d): it runs under torch.no_grad": lambda: Custom(
+        lambda x: x.flatten(1), grad=False
+    ),
+    "the model (Custom): its forward cannot": lambda: Custom(lambda x: x.view(len(x), -1)),
+    "(Custom): its forward cannot be traced": lambda: Custom(lambda x: x.view(int(x.shape[0]), -1)),
+    "the model (size)": lambda: Custom(lambda x: x.view(x.size(1), -1)),
+    "features.conv0 (Conv2d): `strides": lambda: edited("features.conv0", dilation=(2, 2)),
+    "features.conv0 (Conv2d): it is on the meta device": lambda: small().to("meta"),
     "the model (mul)": lambda: Doubled(**TINY),
 }
 
@@ -214,6 +257,11 @@ REFUSED_LAYERS = {
     ),
     "join (Concatenate): it ends where a DenseNet has ReLU": lambda k: around(
         k, k.layers.BatchNormalization()
+    ),
+    "(Softmax): it is an operation": lambda k: after(k, k.ops.softmax),
+    "not a layer. Pass the base alone": lambda k: after(k, lambda x: x / 255),
+    "head (Dense): its variables are float64": lambda k: after(
+        k, k.layers.Dense(2, dtype="float64", name="head")
     ),
     "head (Dense): its activation, elu": lambda k: after(k, k.layers.Dense(2, "elu", name="head")),
     "head (Dense): torch has no module": lambda k: after(

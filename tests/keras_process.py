@@ -191,6 +191,14 @@ def under_other_settings():
         keras.config.set_dtype_policy("float32")
 
 
+def left_behind():
+    model = cases.Custom(lambda x: x.flatten(1))
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        memdense.to_keras(model)
+    return model.maps is None, len(model.history), torch.equal(torch.get_rng_state(), state)
+
+
 def half_round_trip(dtype):
     model = cases.small(block_config=(1,)).to(dtype)
     return describe(memdense.from_keras(memdense.to_keras(model))), describe(model)
@@ -222,7 +230,7 @@ def jobs():
     ]:
         for name in names:
             yield (job.__name__, name), partial(job, name)
-    for job in (layer_names, reloaded, under_other_settings, examples):
+    for job in (layer_names, reloaded, under_other_settings, left_behind, examples):
         yield (job.__name__,), job
     for message, build in cases.REFUSED_MODULES.items():
         yield ("refusal", message), partial(refusal, memdense.to_keras, build)

@@ -138,6 +138,10 @@ def test_a_saved_model_loads_without_custom_objects(result):
     assert {"features.conv0.weight", "features.norm0.bias"} <= set(found["frozen"])
 
 
+def test_to_keras_leaves_attributes_and_the_random_state_alone(result):
+    assert result("left_behind") == (True, 0, True)
+
+
 def test_global_keras_settings_change_nothing(result):
     assert_same_output(result("under_other_settings"))
 

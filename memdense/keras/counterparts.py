@@ -6,11 +6,13 @@ import keras
 from keras import layers
 from torch import Tensor, nn
 
+from ..dimensions import KINDS, Conv
+
 # Each of these tuples is for 1, 2 and 3 spatial dimensions.
-CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
-AVERAGE_POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+CONVS = tuple(kinds.conv for kinds in KINDS.values())
+NORMS = tuple(kinds.norm for kinds in KINDS.values())
+MAX_POOLS = tuple(kinds.max_pool for kinds in KINDS.values())
+AVERAGE_POOLS = tuple(kinds.avg_pool for kinds in KINDS.values())
 GLOBAL_MAX_POOLS = (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d)
 GLOBAL_AVERAGE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -59,7 +61,7 @@ def keras_views(module: nn.Module) -> dict[str, Tensor]:
             "moving_mean": module.running_mean,
             "moving_variance": module.running_var,
         }
-    elif isinstance(module, (*CONVS, nn.Linear)):
+    elif isinstance(module, Conv | nn.Linear):
         kernel = module.weight.permute(*range(2, module.weight.dim()), 1, 0)
         tensors = {"kernel": kernel, "bias": module.bias}
     else:

@@ -41,6 +41,10 @@ def _steps_between(
         node = layer._inbound_nodes[call]
         if not node.input_tensors:
             raise refusal(owner, "its second input must be computed from its first")
+        if not isinstance(layer, keras.Layer):
+            raise refusal(
+                layer, "it is an operation, not a layer. Pass the base alone, and do this in torch"
+            )
         end, *others = node.input_tensors
         training = node.arguments.kwargs.get("training")
         if training:

@@ -1,5 +1,7 @@
 """Joining the Keras layers for a torch model's calls into a functional network."""
 
+from functools import partial
+
 import keras
 from torch import nn
 
@@ -14,7 +16,8 @@ from .counterparts import (
 )
 from .keras_layers import copy_weights, layers_for
 from .names import concat_name, layer_name, relu_name
-from .torch_graph import Call, calls_of, refusal
+from .torch_graph import Call, calls_of, refusal, replay
+from .torch_trial import require_same_result
 
 
 def build_keras_model(model: nn.Module) -> keras.Model:
@@ -30,8 +33,12 @@ def build_keras_model(model: nn.Module) -> keras.Model:
     for call in calls:
         try:
             network.add(call)
-        except Unmatched as reason:
+        except (Unmatched, ValueError) as reason:  # Keras refuses some settings itself.
             raise refusal(call.path, type(call.module).__name__, reason) from None
+    try:
+        require_same_result(model, partial(replay, calls), weight.shape[1], weight.dim() - 2)
+    except Unmatched as reason:
+        raise refusal("", type(model).__name__, reason) from reason.__cause__
     return keras.Model(network.results[0], network.results[-1], name="densenet")
 
 

@@ -4,17 +4,18 @@ The model's `forward` is traced, not assumed, so a subclass or another library's
 what it computes.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
-from torch.nn.modules import module as torch_module
+from torch import Tensor, fx, nn
 
+from ..stock import Inspector, has_hooks
 from .counterparts import Unmatched
+from .torch_trial import left_unchanged
 
-_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _TIMM_NORM = "timm.layers.norm_act.BatchNormAct2d"
 
 # Each takes the arguments that follow the function's input.
@@ -48,15 +49,18 @@ def refusal(path: str, what: str, reason: object) -> ValueError:
 
 def calls_of(model: nn.Module) -> list[Call]:
     """What `model` does to its input, in order. The last call gives the output."""
-    _refuse_hooks(model)
-    try:
-        source, *nodes, output = _Tracer().trace(model).nodes
-    except fx.proxy.TraceError as error:
-        raise refusal("", type(model).__name__, error) from None
+    for path, module in model.named_modules():
+        kind = type(module).__name__
+        if has_hooks(module):
+            raise refusal(path, kind, "it has a hook, or a global one is registered")
+        if any(t.is_meta for t in (*module.parameters(False), *module.buffers(False))):
+            raise refusal(path, kind, "it is on the meta device, and has no values")
+    source, *nodes, output = _trace(model).nodes
     if not nodes or output.args[0] is not nodes[-1]:
         raise refusal("", type(model).__name__, "it must return one tensor, the last that it makes")
     calls: list[Call] = []
-    numbers = {source: 0}
+    inspector = Inspector()
+    numbers, trains = {source: 0}, False
     for node in nodes:
         path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
         try:
@@ -66,15 +70,68 @@ def calls_of(model: nn.Module) -> list[Call]:
             else:
                 modules = _modules_of(node, model)
                 if node.op != "call_module":
-                    path = f"{path}.{_function_name(node)}".lstrip(".")
+                    path = f"{path}.{_name_of(node.target)}".lstrip(".")
                 number = numbers[node.all_input_nodes[0]]
                 for suffix, module in modules.items():
+                    if not inspector.is_stock(module):
+                        raise refusal(
+                            path + suffix, type(module).__name__, "its forward has been replaced"
+                        )
                     calls.append(Call(path + suffix, module, (number,)))
                     number = len(calls)
+                    trains |= any(parameter.requires_grad for parameter in module.parameters())
+            if trains and not node.meta["grad_enabled"]:
+                raise Unmatched(
+                    "it runs under torch.no_grad(), and Keras would train through it; call "
+                    "requires_grad_(False) on it and on the modules before it"
+                )
         except Unmatched as reason:
-            raise refusal(path, _function_name(node), reason) from None
+            called = type(model.get_submodule(path)) if node.op == "call_module" else node.target
+            raise refusal(path, _name_of(called), reason) from None
         numbers[node] = len(calls)
     return calls
+
+
+def replay(calls: list[Call], x: Tensor) -> Tensor:
+    """What the calls give when none can change another's result, as in Keras."""
+    results = [x]
+    for call in calls:
+        joined = torch.cat([results[number] for number in call.inputs], 1)  # Always a copy.
+        results.append(joined if call.module is None else call.module(joined))
+    return results[-1]
+
+
+def _trace(model: nn.Module) -> fx.Graph:
+    tracer = _Tracer()
+    try:
+        with left_unchanged(model), torch.enable_grad():
+            graph = tracer.trace(model)
+    except Exception as error:  # A forward that meets a proxy can raise nearly anything.
+        path, kind = next(reversed(tracer.module_stack.values()), ("", type(model)))
+        raise refusal(path, kind.__name__, f"its forward cannot be traced ({error})") from error
+    for node in graph.nodes:
+        _respell_flatten(node)
+    for node in reversed(graph.nodes):
+        if node.target in ("size", getattr, operator.getitem) and not node.users:
+            graph.erase_node(node)
+    return graph
+
+
+def _respell_flatten(node: fx.Node) -> None:
+    """`x.view(x.size(0), -1)` is `x.flatten(1)`."""
+    if node.op == "call_method" and node.target in ("view", "reshape"):
+        match node.args:
+            case (x, fx.Node() as size, -1) | (x, (fx.Node() as size, -1)) if _is_batch_size(size):
+                node.target, node.args = "flatten", (x, 1)
+
+
+def _is_batch_size(node: fx.Node) -> bool:
+    match node.target, node.args:
+        case "size", (_, 0):
+            return True
+        case operator.getitem, (fx.Node(target="size") | fx.Node(args=(_, "shape")), 0):
+            return True
+    return False
 
 
 class _Tracer(fx.Tracer):
@@ -86,11 +143,10 @@ class _Tracer(fx.Tracer):
         is_norm = isinstance(m, nn.modules.batchnorm._BatchNorm)
         return is_norm or super().is_leaf_module(m, module_qualified_name)
 
-    def call_module(self, m: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().call_module(m, *args, **kwargs)
-        except fx.proxy.TraceError as error:
-            raise refusal(self.path_of_module(m), type(m).__name__, error) from None
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["grad_enabled"] = torch.is_grad_enabled()
+        return node
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         # torchvision and timm ask this to decide on checkpointing, which changes no result.
@@ -98,16 +154,6 @@ class _Tracer(fx.Tracer):
             self.graph.erase_node(obj.node)
             return False
         return super().to_bool(obj)
-
-
-def _refuse_hooks(model: nn.Module) -> None:
-    if any(getattr(torch_module, f"_global_{hooks}") for hooks in _HOOKS):
-        raise refusal("", type(model).__name__, "a global module hook is registered")
-    for path, module in model.named_modules():
-        if any(getattr(module, f"_{hooks}") for hooks in _HOOKS):
-            raise refusal(path, type(module).__name__, "it has a hook")
-        if replaced := {"forward", "_conv_forward"} & vars(module).keys():
-            raise refusal(path, type(module).__name__, f"its {replaced.pop()} has been replaced")
 
 
 def _concatenated(tensors: Any, dim: Any = 0) -> Any:
@@ -136,5 +182,5 @@ def _modules_of(node: fx.Node, model: nn.Module) -> dict[str, nn.Module]:
     return {"": norm, ".drop": module.get_submodule("drop"), ".act": module.get_submodule("act")}
 
 
-def _function_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+def _name_of(target: object) -> str:
+    return str(getattr(target, "__name__", target))

@@ -20,7 +20,7 @@ def build_torch_model(source: keras.Model) -> nn.Module:
     if not isinstance(source, keras.Model):
         raise TypeError(f"from_keras takes a keras.Model, not {type(source).__name__}")
     steps = steps_of(source)
-    _refuse_shared_weights(steps, set())
+    _check_weights(steps, [])
     pieces = pieces_for(steps)
     model = _skeleton(source, pieces)
     remaining = iter(pieces)
@@ -38,12 +38,16 @@ def build_torch_model(source: keras.Model) -> nn.Module:
     return _with_head(model, list(remaining))
 
 
-def _refuse_shared_weights(steps: Sequence[Step], seen: set[int]) -> None:
-    for step in steps:
-        if step.layer.weights and id(step.layer) in seen:
-            raise refusal(step.layer, "its weights are used twice")
-        seen.add(id(step.layer))
-        _refuse_shared_weights(step.branch or (), seen)
+def _check_weights(steps: Sequence[Step], seen: list[keras.Layer]) -> None:
+    for layer, _, _, branch in steps:
+        if layer.weights:
+            if layer in seen:
+                raise refusal(layer, "its weights are used twice")
+            seen.append(layer)
+            own, stem = layer.variable_dtype, seen[0].variable_dtype
+            if own != stem:
+                raise refusal(layer, f"its variables are {own}, and the stem's are {stem}")
+        _check_weights(branch or (), seen)
 
 
 def _skeleton(source: keras.Model, pieces: Sequence[Piece]) -> DenseNet:
