@@ -115,22 +115,24 @@ def test_a_large_mean_with_a_small_variance(target):
     assert distance(joined(ours, ".grad"), joined(exact, ".grad")) < 6e-4
 
 
-def test_a_norms_weight_gradient_under_a_large_mean(target):
-    blocks = [model.features.denseblock1 for model in model_pair(target, torch.float32)]
-    keep_relus_open(*blocks)
+@pytest.mark.parametrize("width", [6, 8], ids=["plain kernel", "product kernel"])
+def test_a_norms_weight_gradient_under_a_large_mean(target, width):
+    """The error of six numbers depends much on the weights, so each draw has a model of its own."""
+
+    def gradient(block, x, grad):
+        output = block(x.to(block.denselayer1.norm1.weight))
+        return torch.autograd.grad(output, block.denselayer1.norm1.weight, grad.to(output))[0]
+
     ratios = []
-    for _ in range(7):
-        x = 100 + target.images(4, 6, 16, 16, dtype=torch.float32)
-        grad = target.images(4, 14, 16, 16)
-        exact, theirs, ours = (
-            torch.autograd.grad(block(x.to(dtype)), block.denselayer1.norm1.weight, grad.to(dtype))[
-                0
-            ]
-            for block, dtype in (
-                (in_float64(blocks[0]), grad.dtype),
-                *((b, x.dtype) for b in blocks),
-            )
-        )
+    for _ in range(21):
+        models = model_pair(target, torch.float32, **SMALL | {"num_init_features": width})
+        plain, efficient = (model.features.denseblock1 for model in models)
+        keep_relus_open(plain, efficient)
+        x = 100 + target.images(4, width, 16, 16, dtype=torch.float32)
+        grad = target.images(4, width + 8, 16, 16)
+        exact, theirs = gradient(in_float64(plain), x, grad), gradient(plain, x, grad)
+        with fused(target, ordinary_norms=0):
+            ours = gradient(efficient, x, grad)
         ratios.append(distance(ours, exact) / distance(theirs, exact))
     assert statistics.median(ratios) <= 2
 

@@ -13,9 +13,16 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
+def fma(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """`x * scale + shift`, rounded once in every kernel, so all agree on where a ReLU is open."""
+    # The interpreter rounds the product too, unless it is wide enough to be exact.
+    wide: tl.constexpr = tl.float64 if _INTERPRETED else scale.dtype
+    return tl.fma(x.to(scale.dtype).to(wide), scale.to(wide), shift.to(wide)).to(scale.dtype)
+
+
+@triton.jit
 def affine(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    # An explicit fma rounds alike in every kernel, so all agree on where the ReLU is open.
-    return tl.fma(x.to(scale.dtype), scale[None, :], shift[None, :])
+    return fma(x, scale[None, :], shift[None, :])
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from .access import (
     store_tile,
     within,
 )
-from .arithmetic import affine, dot, operand, relu, through_relu
+from .arithmetic import affine, dot, fma, operand, relu, through_relu
 from .launch import kernel, launch, matrices
 from .operands import Norm, NormGrads, Pending
 from .sums import load_own_correction, merge_sums, own_correction
@@ -110,7 +110,7 @@ def product_backward_kernel(
         # Transposed, both products take `middle_grad` from one copy in shared memory, and a
         # channel's sums stay within a few threads.
         tile = tile.to(wide)
-        normed = tl.fma(tile, scale[:, None], shift[:, None])
+        normed = fma(tile, scale[:, None], shift[:, None])
         if filter_partials is not None:
             filter_total = dot(operand(relu(normed), dtype, TF32), middle_grad, filter_total)
         active_grad = dot(tl.trans(weights), tl.trans(middle_grad), tl.zeros_like(normed))
