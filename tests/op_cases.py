@@ -53,7 +53,7 @@ def moved(norm, device, dtype):
 
 
 def unfitted(norm):
-    return Norm(*norm[:4], *(torch.full_like(vector, torch.nan) for vector in norm[4:]))
+    return Norm(*norm[:4], *(torch.full_like(vector, torch.nan) for vector in norm[4:-1]))
 
 
 def assert_rounded(result, exact, times=1, dtype=None):

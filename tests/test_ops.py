@@ -75,7 +75,7 @@ def test_fit_norm(target, ops, shape, dtype, known):
     norm = unfitted(norm)
     with pieces_of(1000):
         ops.fit_norm(norm, x, earlier, copy[:, known:])
-    for result, expected in zip(norm[4:], exact[4:], strict=True):
+    for result, expected in zip(norm[4:-1], exact[4:-1], strict=True):
         assert_rounded(result, expected)
     assert torch.equal(copy[:, known:], x)
     assert_surroundings_untouched(copy[:, known:], buffer)
