@@ -1,4 +1,5 @@
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -15,6 +16,8 @@ import memdense
 from memdense.engine.ops.torch_ops import TorchOps
 from memdense.engine.ops.triton_ops import TritonOps
 from support import TARGETS
+
+_RARE = "monai|segmentation_models_pytorch|torchinfo|torchxrayvision"
 
 settings.register_profile(
     "seeded",
@@ -38,6 +41,16 @@ def _quicker_interpreter():
 
     with mock.patch.object(InterpretedFunction, "__call__", quick):
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Away from CI, skip a file that needs one of the rarer libraries where that is missing."""
+    report = yield
+    missing = report.failed and re.search(f"No module named '({_RARE})'", str(report.longrepr))
+    if missing and not os.environ.get("CI"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 def pytest_runtest_setup(item):

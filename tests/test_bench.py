@@ -10,7 +10,6 @@ import memdense
 from bench import report, tables
 from bench.contenders import CONTENDERS, MEMDENSE, TIMM, TORCHVISION
 from bench.counting import count
-from bench.drop_in import missed_targets
 from bench.results import Row, load_results, missed_memory_targets, missed_speed_targets
 from bench.run import measure
 from bench.uses import USES, backward
@@ -69,6 +68,8 @@ def test_missed_targets_are_reported():
 
 
 def test_missed_targets_of_edited_and_converted_models_are_reported():
+    from bench.drop_in import missed_targets  # It needs MONAI, and this file's CUDA tests do not.
+
     row = {"label": "3-D", "target_mb": 450, "target_ratio": 1.1}
     met = {"peak_mb": {"Converted": 450}, "step_ms": {"Original": 10, "Converted": 11}}
     missed = {"peak_mb": {"Converted": 451}, "step_ms": {"Original": 10, "Converted": 12}}

@@ -18,6 +18,7 @@ import memdense
 from libraries import (
     FUSED_WHOLE,
     IMAGES,
+    MonaiDenseNet,
     XrayDenseNet,
     blurred,
     converted_pair,
@@ -296,3 +297,32 @@ def test_converting_again_keeps_the_settings():
     model = memdense.convert(small_torchvision(), backend="torch", recompute="never")
     block = memdense.convert(model).features[:5].denseblock1
     assert (block.backend, block.recompute) == ("torch", "never")
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+@pytest.mark.parametrize(
+    ("norm", "act", "shares"),
+    [
+        ("instance", "relu", 4),
+        (("instance", {"affine": True}), "prelu", 4),
+        (("group", {"num_groups": 2}), "leakyrelu", 2),
+        (("instance", {"track_running_stats": True}), "relu", 1),
+        ("batch", "elu", 1),
+    ],
+    ids=str,
+)
+def test_a_3d_stem_runs_a_share_of_its_channels_at_a_time(norm, act, shares):
+    def build():
+        model = MonaiDenseNet(3, 1, 2, 8, 4, (1,), 2, act=act, norm=norm)
+        for parameter in model.parameters():
+            nn.init.normal_(parameter)
+        return model
+
+    (plain, efficient), x = converted_pair(CPU, build), CPU.images(2, 1, 12, 9, 10)
+    with torch.profiler.profile() as profile:
+        efficient(x)
+    assert sum(event.name == "aten::max_pool3d" for event in profile.events()) == shares
+    plain(x)
+    assert_same(step(efficient, x), step(plain, x))
+    if norm == "instance":
+        assert_same(*({"unbatched": model.features[:4](x[0])} for model in (efficient, plain)))

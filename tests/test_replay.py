@@ -6,7 +6,6 @@ from torch import nn
 from torch.func import functional_call
 
 import memdense
-from libraries import MonaiDenseNet, converted_pair
 from memdense.step import Batch
 from support import CPU, SMALL, assert_same, loss_of, model_pair, state_of, step, with_norms
 
@@ -57,34 +56,6 @@ def test_they_keep_a_fraction_of_the_plain_models_memory(norm):
         for options in ({"efficient": False}, {}, {"recompute": "never"})
     )
     assert 3 * efficient < plain == pytest.approx(keeping, rel=0.05)
-
-
-@pytest.mark.parametrize(
-    ("norm", "act", "shares"),
-    [
-        ("instance", "relu", 4),
-        (("instance", {"affine": True}), "prelu", 4),
-        (("group", {"num_groups": 2}), "leakyrelu", 2),
-        (("instance", {"track_running_stats": True}), "relu", 1),
-        ("batch", "elu", 1),
-    ],
-    ids=str,
-)
-def test_a_3d_stem_runs_a_share_of_its_channels_at_a_time(norm, act, shares):
-    def build():
-        model = MonaiDenseNet(3, 1, 2, 8, 4, (1,), 2, act=act, norm=norm)
-        for parameter in model.parameters():
-            nn.init.normal_(parameter)
-        return model
-
-    (plain, efficient), x = converted_pair(CPU, build), CPU.images(2, 1, 12, 9, 10)
-    with torch.profiler.profile() as profile:
-        efficient(x)
-    assert sum(event.name == "aten::max_pool3d" for event in profile.events()) == shares
-    plain(x)
-    assert_same(step(efficient, x), step(plain, x))
-    if norm == "instance":
-        assert_same(*({"unbatched": model.features[:4](x[0])} for model in (efficient, plain)))
 
 
 def test_an_input_that_was_made_in_inference_mode(models, x):
