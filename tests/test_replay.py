@@ -58,6 +58,18 @@ def test_they_keep_a_fraction_of_the_plain_models_memory(norm):
     assert 3 * efficient < plain == pytest.approx(keeping, rel=0.05)
 
 
+def test_no_activation_writes_to_an_instance_norms_view(x):
+    plain, efficient = (with_silu(with_norms(m, NORMS["instance"])) for m in model_pair(CPU))
+    copies = []
+    for model in (plain, efficient):
+        with torch.profiler.profile() as profile:
+            loss_of(model.to(x.device).features(x)).backward()
+        copies.append(any("CopySlices" in event.name for event in profile.events()))
+    assert copies == [True, False]
+    assert_same(state_of(efficient), state_of(plain))
+    assert efficient.features.relu0.inplace
+
+
 def test_an_input_that_was_made_in_inference_mode(models, x):
     with torch.inference_mode():
         maps = torch.cat([x, x.sin()], 1)

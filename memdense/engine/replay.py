@@ -5,11 +5,12 @@ parameters in between, and running statistics must move only once.
 """
 
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from math import gcd
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils.checkpoint import checkpoint
 
 from ..dimensions import Conv
@@ -53,6 +54,8 @@ def replay(piece: Piece, maps: Sequence[Tensor]) -> Tensor:
 def _checkpointed(live: Sequence[nn.Module], maps: Sequence[Tensor]) -> Tensor:
     # The compiler records the call once, and copies nothing.
     compiling = torch.compiler.is_compiling()
+    if not compiling:
+        live = [live[0], *(_after(*pair) for pair in pairwise(live))]
     turns = None if compiling else chain([live], repeat([_copy(module) for module in live]))
     count = len(maps)
     # The plain model would save only a copy of these.
@@ -68,6 +71,14 @@ def _checkpointed(live: Sequence[nn.Module], maps: Sequence[Tensor]) -> Tensor:
     tensors = (*maps, *_parameters(live))
     result: Tensor = checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
     return result
+
+
+def _after(previous: nn.Module, module: nn.Module) -> nn.Module:
+    """InstanceNorm returns a view, and writing to a view costs two more copies in backward."""
+    if isinstance(previous, _InstanceNorm) and getattr(module, "inplace", False):
+        module = _copy(module)
+        vars(module)["inplace"] = False
+    return module
 
 
 def _stem_shares(modules: Sequence[nn.Module]) -> int:
