@@ -84,6 +84,13 @@ def test_inference_peaks_no_higher_than_torchvision(shape, dtype):
         assert ours <= theirs
 
 
+def test_a_frozen_block_holds_little_beside_its_buffer_and_one_bottleneck():
+    block = memdense.DenseNet121().features.denseblock1.requires_grad_(False)
+    x = torch.randn(8, 64, 56, 56).to(memory_format=torch.channels_last)
+    needed = 4 * x[:, 0].numel() * (256 + 128)
+    assert needed < peak_bytes(lambda: block(x), x.device) < 1.15 * needed
+
+
 @pytest.mark.parametrize("backward", [True, False])
 def test_nothing_is_left_for_the_garbage_collector(target, backward):
     if target.interpreted:

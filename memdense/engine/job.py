@@ -14,6 +14,7 @@ from .ops.backends import Backend, select_ops
 from .ops.base import Ops
 from .ops.operands import NormGrads
 from .ops.peers import Peers
+from .ops.slabs import small_pieces
 from .schedules.base import Gradients, Operands, Outline, Schedule, outline_of
 from .statistics import NormSettings, fill_from_running, norms_over, statistics_outline
 
@@ -84,12 +85,15 @@ class Job(NamedTuple):
             fill_from_running(statistics, operands.norms, running)
             if self.recording:
                 return [*self.schedule.forward(ops, x, operands), statistics]
-            return [self._output(ops, x, operands), statistics]
+            if self.infers:
+                return [self._infer(ops, x, operands), statistics]
+            with small_pieces():
+                return [self.schedule.forward(ops, x, operands)[0], statistics]
 
-    def _output(self, ops: Ops, x: Tensor, operands: Operands) -> Tensor:
+    def _infer(self, ops: Ops, x: Tensor, operands: Operands) -> Tensor:
         """In eval mode a few images at a time can go through all the layers, and stay in cache."""
         outline, groups = outline_of(x), [slice(None)]
-        if self.infers and not operands.masks:
+        if not operands.masks:
             widest = max(norm.width for norm in operands.norms)
             groups = ops.image_groups(x, self.schedule.rows(outline) * widest)
         if len(groups) == 1:

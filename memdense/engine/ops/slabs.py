@@ -1,5 +1,8 @@
 """Cutting an activation into pieces, so that no temporary is as large as a block's buffer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from torch import Tensor
 # On a CPU a piece should stay in cache. On an accelerator it should be worth a launch.
 _CPU_ELEMENTS = 2**21
 _ACCELERATOR_BYTES = 2**24
+_cpu_divisor = ContextVar("cpu_divisor", default=1)
 
 
 class Slab(NamedTuple):
@@ -21,9 +25,21 @@ class Slab(NamedTuple):
 _WHOLE = [Slab((slice(None), slice(None)), (slice(None), slice(None)))]
 
 
+@contextmanager
+def small_pieces() -> Iterator[None]:
+    """For a forward pass that is itself the peak, with no backward pass to hide its temporaries."""
+    token = _cpu_divisor.set(4)
+    try:
+        yield
+    finally:
+        _cpu_divisor.reset(token)
+
+
 def tile_elements(x: Tensor) -> int:
     """The size of the pieces that an elementwise op with temporaries works in."""
-    return _CPU_ELEMENTS if x.is_cpu else _ACCELERATOR_BYTES // x.element_size()
+    if x.is_cpu:
+        return _CPU_ELEMENTS // _cpu_divisor.get()
+    return _ACCELERATOR_BYTES // x.element_size()
 
 
 def slab_elements(x: Tensor) -> int:
