@@ -13,7 +13,8 @@ from matplotlib.ticker import PercentFormatter
 
 from memdense import peak_memory
 from memdense.machine import describe_machine, find_device
-from memdense.training.checkpoint import checkpoint_at, read_checkpoint
+from memdense.training.checkpoint import read_checkpoint
+from memdense.weights.files import checkpoint_at
 
 from .report import DOCS
 from .results import RESULTS, store

@@ -361,6 +361,21 @@ def test_a_counter_that_overflowed_float16_stays_positive():
     assert ours.features.norm0.num_batches_tracked == 65504
 
 
+def test_a_value_too_large_for_the_models_type_is_refused():
+    theirs = small()
+    theirs.features.norm5.running_var[3] = 1e5
+    assert_refused(small().half(), theirs.state_dict(), "norm5.running_var has values too large")
+    ours = small()  # It was infinite already, so it is what was saved.
+    load_weights(ours, theirs.half().state_dict())
+    assert_holds(ours, values(theirs.float()))
+
+
+def test_quantised_filters_are_refused():
+    saved = small().state_dict()
+    saved["features.conv0.weight"] = (saved["features.conv0.weight"] * 127).to(torch.int8)
+    assert_refused(small(), saved, "conv0.weight holds torch.int8")
+
+
 def test_operating_points_go_only_where_there_is_a_place():
     theirs, twin, ours = LIBRARIES["torchxrayvision"](), LIBRARIES["torchxrayvision"](), small()
     theirs.op_threshs, twin.op_threshs = torch.rand(5), torch.zeros(5)

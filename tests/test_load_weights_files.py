@@ -233,5 +233,5 @@ def test_archives_of_other_things(tmp_path):
 def test_a_missing_file_and_a_folder(path):
     with pytest.raises(FileNotFoundError, match=r"model\.pth\.tar"):
         load_weights(small(), path)
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(FileNotFoundError, match=r"checkpoint\.pt"):
         load_weights(small(), path.parent)

@@ -56,7 +56,7 @@ def test_the_metrics_are_those_of_the_saved_model(tmp_path, out, device):
     data = make_folders(tmp_path / "data", train=3, val=3)
     run = train(data, out, "--device", device, "--precision", "float32")
     model = memdense.DenseNetBC(10, 2, num_classes=3)
-    assert memdense.load_weights(model, out / "checkpoint.pt") == ([], [])
+    assert memdense.load_weights(model, out) == ([], [])
     images = torch.stack([run.preprocessing(read_image(p)) for p in find_images(data / "val")])
     logits, labels = model.eval()(images).detach(), torch.arange(3).repeat_interleave(3)
     first, last = metrics_in(out)

@@ -10,11 +10,12 @@ from typer import Option
 
 from ..catalog import Network
 from ..step import Precision
-from ..training.checkpoint import checkpoint_at, run_behind
+from ..training.checkpoint import run_behind
 from ..training.folders import read_folders
 from ..training.recipes import RECIPES, RecipeName
 from ..training.settings import Settings
 from ..training.team import Team, join_team
+from ..weights.files import checkpoint_at
 from .shared import MODEL_NAMES, MOST, DeviceOption, GrowthRateOption, reporting_errors
 
 _MOST_WORKERS = 8

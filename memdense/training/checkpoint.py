@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..images import Preprocessing
+from ..weights.files import CHECKPOINT_NAME
 from .settings import Settings
 
 FORMAT_VERSION = 1
-# The files of a run's folder.
-FILE_NAME, METRICS, CURVES, LOCK = "checkpoint.pt", "metrics.jsonl", "curves.png", ".lock"
+# The other files of a run's folder.
+METRICS, CURVES, LOCK = "metrics.jsonl", "curves.png", ".lock"
 
 
 class ForeignFileError(ValueError):
@@ -34,13 +35,8 @@ class Checkpoint(NamedTuple):
         torch.save({"format_version": FORMAT_VERSION} | self._asdict() | plain, file)
 
 
-def checkpoint_at(path: Path) -> Path:
-    """A run's folder stands for its checkpoint."""
-    return path / FILE_NAME if path.is_dir() else path
-
-
 def belongs_to_a_run(path: Path) -> bool:
-    return path.name in (FILE_NAME, METRICS, CURVES) and path.with_name(LOCK).exists()
+    return path.name in (CHECKPOINT_NAME, METRICS, CURVES) and path.with_name(LOCK).exists()
 
 
 def run_behind(weights: str | None) -> Checkpoint | None:

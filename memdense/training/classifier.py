@@ -9,7 +9,8 @@ from torch import nn
 
 from ..catalog import Network
 from ..images import Preprocessing
-from .checkpoint import checkpoint_at, read_checkpoint
+from ..weights.files import checkpoint_at
+from .checkpoint import read_checkpoint
 
 # The central 224 pixels of 256, as torchvision evaluates these weights.
 _IMAGENET = Preprocessing(224, border=1 / 16)

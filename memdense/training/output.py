@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .checkpoint import CURVES, FILE_NAME, LOCK, METRICS, Checkpoint, read_checkpoint
+from ..weights.files import CHECKPOINT_NAME
+from .checkpoint import CURVES, LOCK, METRICS, Checkpoint, read_checkpoint
 from .curves import draw_curves
 
 
@@ -22,18 +23,19 @@ def claim(folder: Path, resume: bool) -> Iterator[Checkpoint | None]:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise OSError(f"{folder} is in use by another run. Choose another --out") from None
-        found = [name for name in (FILE_NAME, METRICS, CURVES) if (folder / name).exists()]
-        if FILE_NAME in found and not resume:
+        found = [name for name in (CHECKPOINT_NAME, METRICS, CURVES) if (folder / name).exists()]
+        if CHECKPOINT_NAME in found and not resume:
             raise FileExistsError(f"{folder} holds a run. Add --resume, or choose another --out")
-        if found and FILE_NAME not in found:
+        if found and CHECKPOINT_NAME not in found:
             raise FileExistsError(
-                f"{folder} holds {' and '.join(found)} but no {FILE_NAME}. Choose another --out"
+                f"{folder} holds {' and '.join(found)} but no {CHECKPOINT_NAME}. "
+                "Choose another --out"
             )
-        yield read_checkpoint(folder / FILE_NAME) if found else None
+        yield read_checkpoint(folder / CHECKPOINT_NAME) if found else None
 
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
-    with _replacing(folder / FILE_NAME) as file:
+    with _replacing(folder / CHECKPOINT_NAME) as file:
         checkpoint.write(file)
     write_reports(folder, checkpoint)
 

@@ -11,6 +11,7 @@ from ..dimensions import Conv
 from .networks import find_networks
 from .unpickling import ZIP_SIGNATURE, load_with_stand_ins, named_objects
 
+CHECKPOINT_NAME = "checkpoint.pt"  # In a training run's folder.
 _PICKLE_SIGNATURE = b"\x80"
 _MISTAKEN_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer. Run `git lfs pull` to fetch the weights",
@@ -49,6 +50,11 @@ def _walk(
     elif id(item) not in parents:
         for key, child in item.items() if isinstance(item, Mapping) else enumerate(item):
             yield from _walk(child, (*keys, str(key)), (*parents, id(item)))
+
+
+def checkpoint_at(path: Path) -> Path:
+    """A run's folder stands for its checkpoint."""
+    return path / CHECKPOINT_NAME if path.is_dir() else path
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..arguments import require_bool
 from .choosing import listing
-from .files import Checkpoint, checkpoint_of, read_checkpoint
+from .files import Checkpoint, checkpoint_at, checkpoint_of, read_checkpoint
 from .imagenet import download_imagenet
 from .matching import Match, MismatchError, match
 
@@ -41,7 +41,8 @@ def load_weights(
     Args:
         model: A DenseNet of memdense, torchvision, timm, MONAI or torchxrayvision, or a module
             that holds one.
-        source: A file from `torch.save` or safetensors, or a state dict or checkpoint.
+        source: A file from `torch.save` or safetensors, the folder of a `memdense train` run, or a
+            state dict or checkpoint.
         prefix: Where the network is in a source that holds several, such as "state_dict_ema".
         backbone_only: Keep the model's head and all else outside the backbone, unremarked.
 
@@ -80,7 +81,7 @@ def load_initial_weights(model: nn.Module, weights: Weights, name: str) -> None:
 def _is_path(weights: object) -> bool:
     """A bare word such as torchvision's "DEFAULT" is a mistaken name, not a missing file."""
     if isinstance(weights, str):
-        return os.path.isfile(weights) or any(sign in weights for sign in (".", "/", os.sep))
+        return os.path.exists(weights) or any(sign in weights for sign in (".", "/", os.sep))
     return isinstance(weights, os.PathLike)
 
 
@@ -124,7 +125,7 @@ def _match_source(
 def _read(source: object) -> tuple[str, Checkpoint]:
     """What to call the source in messages, and its contents."""
     if isinstance(source, str | os.PathLike):
-        return str(source), read_checkpoint(Path(source).expanduser())
+        return str(source), read_checkpoint(checkpoint_at(Path(source).expanduser()))
     if isinstance(source, Mapping):
         return "the dict", checkpoint_of(source)
     raise TypeError(

@@ -13,6 +13,7 @@ from .networks import HEAD, find_networks, own_others
 
 _STEM = "conv0.weight"
 _COUNTER = "num_batches_tracked"
+_QUANTISED = (torch.int8, torch.uint8)
 
 
 class MismatchError(ValueError):
@@ -176,6 +177,17 @@ def _converted(entry: _Entry, dtype: torch.dtype) -> Tensor:
     try:
         if value.is_floating_point() and not dtype.is_floating_point:
             value = value.nan_to_num()  # In float16, a long run's counter is infinite.
-        return torch.empty(value.shape, dtype=dtype, device="cpu").copy_(value)
+        result = torch.empty(value.shape, dtype=dtype, device="cpu").copy_(value)
     except RuntimeError as error:
         raise ValueError(f"{entry.key} has no plain values to load: {error}") from error
+    if dtype.is_floating_point and value.dtype in _QUANTISED:
+        raise ValueError(
+            f"{entry.key} holds {value.dtype} values, which mean nothing without their scale. "
+            "Load the weights from before they were quantised"
+        )
+    if result.isinf().any() and result.isinf().sum() > value.double().isinf().sum().cpu():
+        raise ValueError(
+            f"{entry.key} has values too large for {dtype}. Keep the model in float32, and use "
+            "torch.autocast"
+        )
+    return result
