@@ -20,7 +20,11 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     tables: list[Any] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
     originals = [(table, name, tensor) for table in tables for name, tensor in table.items()]
     copies: dict[int, Any] = {}  # Keeps tied weights tied.
+    # A model may also reach a parameter through a plain list, and so give it a gradient.
+    grads = {parameter: parameter.grad for parameter in model.parameters() if parameter.is_leaf}
     try:
+        for parameter in grads:
+            parameter.grad = None
         for table, name, tensor in originals:
             if tensor is not None:
                 leaf = tensor if tensor.is_leaf else tensor.detach()
@@ -30,6 +34,8 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for table, name, tensor in originals:
             table[name] = tensor
+        for parameter, grad in grads.items():
+            parameter.grad = grad
         for module, training, attributes in modules:
             vars(module).clear()
             vars(module).update(attributes)

@@ -176,6 +176,12 @@ def metered(
         if not (training and model.training):
             model.train(training)
         made = make(_trainable(model)) if make and training else None
+        held = {p for group in made.param_groups for p in group["params"]} if made else set()
+        if held - set(model.parameters()):
+            raise ValueError(
+                "the optimiser holds parameters other than the copies that it was given, and a "
+                "step would change them. Build its groups inside the function"
+            )
         yield Meter(model, precision, made, loss or _any_loss)
 
 

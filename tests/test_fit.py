@@ -227,6 +227,26 @@ def test_the_model_is_left_as_it_was(kind, call, fails):
     pending.backward()  # Raises if a tensor that it saved was written to.
 
 
+def test_a_parameter_that_is_also_in_a_plain_list_keeps_its_gradient():
+    model = nn.Linear(4, 4)
+    scales = [model.bias]
+    model.register_forward_hook(lambda _, __, y: y * scales[0])
+    model.bias.grad = torch.ones(4)
+    memdense.peak_memory(model, torch.randn(2, 4))
+    assert model.bias.grad.tolist() == [1] * 4
+
+
+@pytest.mark.usefixtures("small_machine")
+@pytest.mark.parametrize(("budget", "least"), [(50 * MB, 0.85), (400 * MB, 0.6)])
+def test_a_loss_over_all_pairs_is_not_scaled_up_in_proportion(budget, least):
+    def pairs(z):
+        return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+    model = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 8))
+    batch = memdense.max_batch_size(model, torch.randn(2, 8), budget, loss=pairs)
+    assert least < memdense.peak_memory(model, torch.randn(batch, 8), loss=pairs) / budget <= 1
+
+
 def test_tied_weights_count_once():
     model, x = nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 50)), torch.randn(1, 50)
     untied = memdense.peak_memory(model, x, training=False)
@@ -272,6 +292,7 @@ def test_budgets(text, amount):
         ({"example": torch.ones(2, 4, device="meta")}, ValueError, "not on meta"),
         ({"precision": "int8"}, ValueError, "'bfloat16'"),
         ({"optimiser": "lion"}, ValueError, "'adamw', 'sgd', None"),
+        ({"optimiser": lambda _: torch.optim.SGD(wide_head().parameters())}, ValueError, "copies"),
     ],
 )
 def test_bad_arguments(changes, error, message):
@@ -283,13 +304,13 @@ def test_bad_arguments(changes, error, message):
 class Card:
     """Stands in for a meter on a GPU that runs out of memory above `limit`."""
 
-    def __init__(self, peak_at, limit):
-        self.peak_at, self.limit, self.steps = peak_at, limit, 0
+    def __init__(self, peak_at, limit, error=torch.OutOfMemoryError):
+        self.peak_at, self.limit, self.error, self.steps = peak_at, limit, error, 0
 
     def read(self, batch):
         self.steps += 1
         if self.peak_at(batch) > self.limit:
-            raise torch.OutOfMemoryError
+            raise self.error
         return Reading(0, 0, batch, self.peak_at(batch) - batch)
 
     def search(self, budget):
@@ -320,6 +341,13 @@ def test_where_all_can_be_tried_the_answer_has_run(peak_at, limit):
 
 def test_running_out_of_memory_at_once_means_that_nothing_fits():
     assert Card(lambda n: 2 * MB * n, limit=MB).search(MB) == (0, None, True)
+
+
+def test_cudnn_finding_no_engine_means_no_room_once_a_step_has_run():
+    error = RuntimeError("GET was unable to find an engine to execute this computation")
+    assert Card(lambda n: MB * n, 20 * MB, error).search(100 * MB).largest == 20
+    with pytest.raises(RuntimeError, match="engine"):
+        Card(lambda n: MB * n, 0, error).search(100 * MB)
 
 
 def test_an_optimiser_that_ran_out_of_memory_starts_afresh():

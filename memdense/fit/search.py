@@ -23,6 +23,8 @@ from .room import Room
 _TELLING_BYTES = 400_000_000
 # For library workspaces that change with the shape.
 _MARGIN = 1.02
+# In bytes for each unit of work, from one trial to the next. More is no longer proportional.
+_MOST_RISE = 1.05
 # A ceiling is good enough when its answer is this share of the trend's.
 _TIGHT = 0.94
 # Real steps close in to within this share.
@@ -58,9 +60,12 @@ class _Trial(NamedTuple):
 class _Line(NamedTuple):
     start: _Trial
     slope: float
+    squared: bool = False  # Whether the part that grows does so with the square of the work.
 
     def peak(self, point: Point) -> float:
-        return self.start.reading.total + self.slope * (point.work - self.start.point.work)
+        first = self.start.point.work
+        work = point.work**2 / first if self.squared else point.work
+        return self.start.reading.total + self.slope * (work - first)
 
 
 def largest(meter: Meter, axis: Axis, room: Room) -> Fit:
@@ -109,7 +114,11 @@ class _Search:
         start = time.perf_counter()
         try:
             reading = self._meter.read(point.make())
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            # cuDNN's way of saying that no workspace fits, if a smaller input has run.
+            no_engine = self._trials and "unable to find an engine" in str(error)
+            if not (no_engine or isinstance(error, torch.OutOfMemoryError)):
+                raise
             self._high, self._excess = max(point.value, self._axis.first), None
         else:
             trial = _Trial(point, reading, time.perf_counter() - start)
@@ -153,11 +162,12 @@ class _Search:
         if not (forced or (telling and far)):
             return None
         good_enough = _TIGHT * likely if telling else inf
-        ceiling = self._ceiling(base, good_enough)
-        if not forced and self._answer(ceiling) < good_enough:
+        squared = bool(telling) and _outgrows_its_work(*rungs[-2:])
+        ceiling = self._ceiling(base, good_enough)._replace(squared=squared)
+        if not forced and (squared or self._answer(ceiling) < good_enough):
             return None
         fit = self._fit_under(ceiling)
-        if torch.get_num_threads() == 1 and base.point.batch < _ONEDNN_BATCH <= self._batch(fit):
+        if not squared and _meets_onednn(base.point.batch, self._batch(fit)):
             fit = self._with_onednn(ceiling, good_enough)
         if self._best and fit.largest <= self._low:
             return Fit(self._low, self._best.reading.total, measured=True)
@@ -219,6 +229,19 @@ def _through(small: _Trial, large: _Trial) -> _Line:
     slope = (large.growing - small.growing) / max(large.point.work - small.point.work, 1)
     # The input grows even while the peak lies in the optimiser's step.
     return _Line(large, max(slope, large.reading.input / large.point.work))
+
+
+def _outgrows_its_work(small: _Trial, large: _Trial) -> bool:
+    """As a step does that compares every sample with every other."""
+    rise = (large.growing / large.point.work) / (small.growing / small.point.work)
+    other_convolutions = small.point.batch == 1 or _meets_onednn(
+        small.point.batch, large.point.batch
+    )
+    return rise > _MOST_RISE and not other_convolutions
+
+
+def _meets_onednn(small_batch: int, large_batch: int) -> bool:
+    return torch.get_num_threads() == 1 and small_batch < _ONEDNN_BATCH <= large_batch
 
 
 def _scaling(base: _Trial, proportional: int) -> _Line:
