@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
@@ -17,7 +17,7 @@ _SUFFIXES = (
     *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
     *(".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
-_BITS, _PHOTOMETRIC, _HIGHEST_VALUE = 258, 262, 281  # TIFF tags.
+_BITS, _PHOTOMETRIC, _ORIENTATION, _HIGHEST_VALUE = 258, 262, 274, 281  # TIFF and EXIF tags.
 # How far a deep image's brightest value may lie from the others' before it is on another scale.
 # 12 bits and 16 differ by 16 times.
 _BRIGHTER, _DARKER = 4, 8
@@ -35,15 +35,17 @@ def find_files(folder: Path) -> list[Path]:
     """The files in `folder` and below it, in order of name. Hidden files are left out."""
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder")
-    return sorted(_files_below(folder, ()))
+    above = {*folder.resolve().parents, *(path.resolve() for path in folder.absolute().parents)}
+    return sorted(_files_below(folder, above - {folder.resolve()}))
 
 
-def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Unlike `rglob` it follows links, except one back to a folder that it is `above`."""
-    if (real := folder.resolve()) not in above:
-        for path in folder.iterdir():
+def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob` it follows links, except to a folder that is in `seen` already."""
+    if (real := folder.resolve()) not in seen:
+        seen.add(real)
+        for path in sorted(folder.iterdir()):
             if not is_hidden(path.name):
-                yield from _files_below(path, (*above, real)) if path.is_dir() else [path]
+                yield from _files_below(path, seen) if path.is_dir() else [path]
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -57,19 +59,31 @@ def find_images(folder: Path) -> list[Path]:
 def read_image(path: Path) -> Image.Image:
     """The image, upright, in mode L, RGB or F. F is grey of more than 8 bits, with its values."""
     try:
-        with Image.open(path) as file:
-            sixteen_bits = bool(re.search(r";16[BLN]", str(file.tile)))
-            image = ImageOps.exif_transpose(file)
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that lies on its side.
+        with path.open("rb") as stream, Image.open(stream) as file:
+            sixteen_bits = bool(re.search(r";16[BLN]|'RGB', 65535", str(file.tile)))
+            image = _upright(file)
             if isinstance(file, TiffImageFile):
                 image = _as_tiff_shows_it(image, file)
         if not image.mode.startswith(("I", "F")):
             return _in_eight_bits(image, sixteen_bits)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except UnidentifiedImageError as error:
+        raise OSError(f"{path} cannot be read as an image: its format is unknown") from error
+    except Exception as error:  # A damaged file can raise nearly anything.
         raise OSError(f"{path} cannot be read as an image: {error}") from error
     values = np.asarray(image, dtype=np.float32)
     if not np.isfinite(values).all():
         raise ValueError(f"{path} holds pixels that are NaN or infinite")
     return Image.fromarray(values)
+
+
+def _upright(file: Image.Image) -> Image.Image:
+    image = file.copy()
+    # Without the other tags, since Pillow would write them anew and fail on a damaged one.
+    image.info = {key: value for key, value in file.info.items() if key == "transparency"}
+    image.getexif()[_ORIENTATION] = file.getexif().get(_ORIENTATION, 1)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _as_tiff_shows_it(image: Image.Image, file: TiffImageFile) -> Image.Image:
@@ -90,15 +104,32 @@ def _as_tiff_shows_it(image: Image.Image, file: TiffImageFile) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image, sixteen_bits: bool) -> Image.Image:
-    grey = image.mode in ("1", "L", "LA")
-    # Pillow warns if a palette with transparency goes straight to RGB.
-    image = (image.convert("RGBA") if image.mode == "P" else image).convert("L" if grey else "RGB")
+    mode = image.mode
+    if image.has_transparency_data:
+        image = _flattened(image.convert("RGBA"))
+    image = image.convert("L" if mode in ("1", "L", "LA") else "RGB")
+    if mode == "P" and not np.ptp(np.asarray(image), axis=2).any():
+        image = image.convert("L")
     if sixteen_bits and 0 < np.asarray(image).max() < 16:
         raise ValueError(
             "it holds 12 bits or fewer in 16-bit colour, of which Pillow reads only the top 8. "
             "Save it as 16-bit grey, or scale it to the full range"
         )
     return image
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """On white, as viewers show it. A white drawing would vanish there, so it goes on black."""
+    pixels = np.asarray(image)
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() == alpha.max():  # It draws nothing.
+        return image
+    background = "black" if colours[alpha > 0].min() == 255 else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
+
+
+def brightest_in(image: Image.Image) -> float:
+    return float(np.abs(np.asarray(image)).max())
 
 
 def central_square(image: Image.Image, size: int, border: float = 0) -> NDArray[np.float32]:

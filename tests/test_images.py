@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import tifffile
@@ -41,6 +43,47 @@ def test_exif_rotation_is_applied(load, photo):
     assert torch.equal(load(sideways, "phone.png", exif=exif), load(photo, "clean.png"))
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_grey_tiff_is_turned_as_a_png_is(tmp_path, dtype, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in ("a.tif", "a.png"):
+        Image.fromarray(np.arange(24, dtype=dtype).reshape(4, 6)).save(tmp_path / name, exif=exif)
+    tiff, png = (np.array(read_image(tmp_path / name)) for name in ("a.tif", "a.png"))
+    assert tiff.tolist() == png.tolist()
+    assert tiff.shape == ((4, 6) if orientation < 5 else (6, 4))
+
+
+def test_another_damaged_exif_tag_does_no_harm(tmp_path, photo):
+    exif, path = Image.Exif(), tmp_path / "a.jpg"
+    exif.update({0x0112: 6, 0x010F: "Maker"})
+    photo.save(path, exif=exif)
+    clean = read_image(path)
+    path.write_bytes(path.read_bytes().replace(b"\x01\x0f\x00\x02", b"\x01\x00\x00\x02", 1))
+    assert read_image(path).tobytes() == clean.tobytes()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
+def test_a_drawing_on_a_transparent_background_shows(tmp_path, mode, ink, paper):
+    drawing = Image.new("LA", (2, 1), (ink, 0))
+    drawing.putpixel((0, 0), (ink, 255))
+    drawing.convert(mode).save(tmp_path / "a.png")
+    assert np.array(read_image(tmp_path / "a.png").convert("L")).tolist() == [[ink, paper]]
+
+
+def test_an_alpha_channel_that_was_left_empty_is_ignored(load, photo):
+    clean = load(photo, "clean.png")
+    photo.putalpha(0)
+    assert torch.equal(load(photo, "a.png"), clean)
+
+
+def test_a_grey_palette_is_grey(tmp_path, photo):
+    photo.convert("L").convert("P").save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png").tobytes() == photo.convert("L").tobytes()
+
+
 @pytest.mark.parametrize(
     ("dtype", "top", "name"),
     [("<u2", 4095, "a.png"), ("<u2", 65535, "a.tif"), (">u2", 4095, "a.tif"), ("f4", 1, "a.tif")],
@@ -64,6 +107,9 @@ def test_sixteen_bit_colour_is_refused_only_if_few_levels_would_be_left(tmp_path
     assert torch.equal(load_image(tmp_path / "full.tif", 48), load(photo, "clean.png"))
     with pytest.raises(OSError, match=r"twelve\.tif .* 12 bits or fewer"):
         load_image(tmp_path / "twelve.tif", 48)
+    (tmp_path / "a.ppm").write_bytes(b"P6 1 1 65535\n" + np.full(3, 3000, ">u2").tobytes())
+    with pytest.raises(OSError, match="12 bits or fewer"):
+        load_image(tmp_path / "a.ppm", 48)
 
 
 def test_a_one_channel_model_gets_a_colour_image_in_grey(photo):
@@ -79,11 +125,14 @@ def test_finds_images_as_people_keep_them(tmp_path):
     assert find_images(tmp_path) == [tmp_path / "a.png", tmp_path / "b/Café 1.JPG"]
 
 
-def test_links_to_folders_are_followed_but_not_round_a_loop(tmp_path):
+def test_links_to_folders_are_followed_once_and_never_upwards(tmp_path):
     for name in ("here", "elsewhere"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.png").touch()
     (tmp_path / "here/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "here/second").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "here/up").symlink_to(tmp_path)
+    (tmp_path / "above.png").touch()
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "here")
     assert find_images(tmp_path / "here") == [tmp_path / "here/a.png", tmp_path / "here/link/a.png"]
 
@@ -109,6 +158,19 @@ def test_a_cut_off_file_is_named(tmp_path, photo):
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(OSError, match=r"cut\.jpg cannot be read"):
         load_image(path, 32)
+
+
+def test_a_tiff_that_is_cut_off_anywhere_is_named_or_read_whole(tmp_path, photo):
+    path, small = tmp_path / "cut.tif", photo.resize((8, 6))
+    small.save(path, save_all=True, append_images=[small.reduce(2)])
+    whole = path.read_bytes()
+    for length in range(0, len(whole), 7):
+        path.write_bytes(whole[:length])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                assert read_image(path).tobytes() == small.tobytes()
+        except OSError as error:
+            assert "cut.tif cannot be read" in str(error)
 
 
 def test_a_damaged_chunk_is_named(tmp_path, photo):

@@ -63,7 +63,7 @@ def test_the_metrics_are_those_of_the_saved_model(tmp_path, out, device):
     assert (first["epoch"], last["epoch"]) == (1, 2)
     assert last["val_loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-4)
     assert last["val_accuracy"] == pytest.approx((logits.argmax(1) == labels).double().mean())
-    assert [done for done, _ in run.curve] == [0.5, 1, 1.5, 2]
+    assert [done for done, _ in run.curve] == pytest.approx(np.arange(1, 7) / 3)
     assert Image.open(out / "curves.png").format == "PNG"
     visible = {path.name for path in out.iterdir()} - {".lock"}
     assert visible == {"checkpoint.pt", "curves.png", "metrics.jsonl"}
@@ -89,7 +89,7 @@ def test_the_default_recipe_warms_up_over_a_tenth_and_then_falls(data, out):
 
 def test_the_papers_recipe(data, out):
     steps, run = steps_of(data, out, "--recipe", "paper", "--epochs", 4)
-    assert [step["lr"] for step in steps] == pytest.approx([0.1] * 4 + [0.01] * 2 + [0.001] * 2)
+    assert [step["lr"] for step in steps] == pytest.approx([0.1] * 6 + [0.01] * 3 + [0.001] * 3)
     wanted = {"kind": torch.optim.SGD, "momentum": 0.9, "nesterov": True, "dampening": 0}
     assert {name: steps[0][name] for name in wanted} == wanted
     assert steps[0]["weight_decay"] == 1e-4
@@ -131,15 +131,23 @@ def test_augmentation_pads_by_an_eighth_crops_and_mirrors():
 
 @pytest.mark.parametrize(
     ("count", "batch", "at_least", "sizes"),
-    [(9, 4, 2, [4, 5]), (10, 4, 2, [4, 4, 2]), (3, 8, 2, [3]), (2, 1, 2, [1, 1]), (11, 8, 4, [11])],
+    [
+        (9, 4, 2, [3, 3, 3]),
+        (10, 4, 2, [4, 4, 2]),
+        (3, 8, 2, [3]),
+        (3, 8, 4, [3]),
+        (2, 1, 2, [1, 1]),
+        (11, 8, 4, [6, 5]),
+        (7, 2, 2, [3, 2, 2]),
+    ],
 )
-def test_a_tiny_last_batch_joins_the_one_before(count, batch, at_least, sizes):
+def test_a_tiny_last_batch_is_evened_out(count, batch, at_least, sizes):
     assert [len(each) for each in in_batches(np.arange(count), batch, at_least)] == sizes
 
 
 def test_a_last_batch_of_one_trains_where_batchnorm_would_see_one_value(data, out):
     run = train(data, out, "--image-size", 4, "--model", "basic-7", "--epochs", 1)
-    assert run.model["features.norm5.num_batches_tracked"] == 2
+    assert run.model["features.norm5.num_batches_tracked"] == 3
 
 
 def test_fine_tunes_a_run_on_other_classes(data, tmp_path, recwarn):

@@ -1,7 +1,9 @@
 """Folders as people have them, and the named data sets."""
 
+import os
 import pickle
 import shutil
+import sys
 import unicodedata
 
 import numpy as np
@@ -114,6 +116,51 @@ def test_without_val_each_class_is_split_by_the_seed(tmp_path, inside):
     assert "no val/" in first.notes[0]
 
 
+def test_another_image_in_a_class_leaves_the_held_out_ones_unseen(tmp_path):
+    root = make_folders(tmp_path, train=40)
+    before = read_folders(root, seed=0)
+    for name in CLASSES:
+        picture(0, 41).save(root / "train" / name / "00.png")
+    assert not set(read_folders(root, seed=0).val.sources) & set(before.train.sources)
+
+
+def test_a_run_from_anothers_weights_holds_out_the_same_images(tmp_path):
+    root = make_folders(tmp_path / "data", train=10)
+    first = train(root, tmp_path / "first", "--epochs", 1, "--seed", 1)
+    options = [*TINY_RUN, "--epochs", 1, "--weights", tmp_path / "first"]
+    assert train(root, tmp_path / "second", *options).checksums == first.checksums
+    other = command("train", root, "--out", tmp_path / "third", *options, "--seed", 0)
+    assert "had --seed 1, so it held out other images" in other.stdout
+
+
+def test_a_validation_image_that_is_trained_on_is_named(data):
+    shutil.copy(data / "train/red/0.png", data / "val/red/copy.png")
+    (note,) = survey(read_folders(data, seed=0), 8, threads=1, advance=lambda: None).notes
+    assert note.endswith(f"training images too: {data / 'val/red/copy.png'}")
+
+
+def test_small_bright_spots_count_towards_white(data):
+    scan = np.full((64, 64), 100, "u2")
+    scan[30, 30] = 4000
+    Image.fromarray(scan).save(data / "train/red/spot.png")
+    found = survey(read_folders(data, seed=0), 8, threads=1, advance=lambda: None)
+    assert found.preprocessing.deep_white == 4000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_names_that_are_not_valid_text(tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    root = make_folders(tmp_path / "data", (name, "tea"), train=3)
+    (root / "train" / name / "notes.txt").touch()
+    assert train(root, tmp_path / "out", "--epochs", 1).classes == [name, "tea"]
+    assert "caf\\udce9" in command("predict", root, "--weights", tmp_path / "out").stdout
+
+
+def blank(data):
+    for path in data.rglob("*.png"):
+        Image.new("RGB", (8, 8), "red").save(path)
+
+
 def cut_two(data):
     for path in (data / "train/red/1.png", data / "val/blue/0.png"):
         path.write_bytes(path.read_bytes()[:60])
@@ -131,8 +178,9 @@ def keep_one_class(data):
         (lambda d: (d / "val/red/link.png").symlink_to("gone"), ["link.png cannot be read"]),
         (lambda d: (d / "train/[b]none").mkdir(), ["hold no images", "train/[b]none"]),
         (lambda d: (d / "val/red").rename(d / "val/Red"), ["train/ has red", "val/ has Red"]),
-        (lambda d: picture(0, 0).save(d / "train/loose.png"), ["class's folder", "loose.png"]),
+        (lambda d: picture(0, 0).save(d / "train/loose.png"), ["loose.png", "train is a class"]),
         (lambda d: (d / "train").rename(d / "Training"), ["Training, val but no train/"]),
+        (blank, ["images are blank"]),
         (keep_one_class, ["at least two classes"]),
         (shutil.rmtree, ["DATA must be a folder"]),
     ],

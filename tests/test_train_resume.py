@@ -16,6 +16,7 @@ from memdense.training.classifier import Classifier
 from support import ROOT, run_python
 from training_support import (
     TINY_RUN,
+    command,
     make_folders,
     metrics_in,
     picture,
@@ -81,6 +82,17 @@ def test_a_finished_run_may_move_and_is_left_as_it_is(copied):
     assert contents(out) == before
 
 
+def test_the_weights_that_a_run_began_with_may_move_or_go(copied, tmp_path):
+    data, first = copied
+    options = ["--out", tmp_path / "second", "--epochs", 1, "--workers", 0, "--resume", "--weights"]
+    assert command("train", data, *options, first).exit_code == 0
+    assert "--weights was" in command("train", data, *options, VERSION_1).stderr
+    copy = shutil.copytree(first, tmp_path / "copy")
+    assert "Resuming" in command("train", data, *options, copy).stdout
+    shutil.rmtree(first)
+    assert "Resuming" in command("train", data, *options, first).stdout
+
+
 def test_other_settings_are_refused_by_name(copied):
     data, out = copied
     before = contents(out)
@@ -120,12 +132,10 @@ def test_a_live_run_keeps_others_out_before_it_has_written_anything(runs, tmp_pa
         "import fcntl, sys; lock = open(sys.argv[1], 'a'); "
         "fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)"
     )
-    command = [sys.executable, "-c", f"{attempt}; print(flush=True); input()", tmp_path / ".lock"]
+    rival = [sys.executable, "-c", f"{attempt}; print(flush=True); input()", tmp_path / ".lock"]
     with output.claim(tmp_path, resume=False):
-        assert (
-            b"BlockingIOError" in subprocess.run(command, input=b"\n", capture_output=True).stderr
-        )
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert b"BlockingIOError" in subprocess.run(rival, input=b"\n", capture_output=True).stderr
+    with subprocess.Popen(rival, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         for options in ([], ["--resume"]):
             assert "in use by another run" in refusal(runs / "data", tmp_path, *options)

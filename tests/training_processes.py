@@ -10,8 +10,8 @@ import torch.distributed as dist
 from memdense.training import output
 from training_support import TINY_RUN, command
 
-# Batches of 7 and 8 make uneven shares.
-OPTIONS = ["--batch-size", 7, "--recipe", "paper"]
+# Batches of 8 and 7 make uneven shares.
+OPTIONS = ["--batch-size", 8, "--recipe", "paper"]
 
 
 def main(root):

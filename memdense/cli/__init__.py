@@ -1,5 +1,7 @@
 """The `memdense` command."""
 
+import sys
+
 import typer
 
 from ..measure import silence_profiler
@@ -19,3 +21,5 @@ app.command("fit")(fit_command)
 def _start() -> None:
     """Train DenseNets in a fraction of the memory, with the same results."""
     silence_profiler()
+    # A file's name need not be valid text.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 from PIL.Image import Image
 
 from ..catalog import Network
-from ..images import Preprocessing, find_files, find_images, is_image, read_image
+from ..images import Preprocessing, brightest_in, find_files, find_images, is_image, read_image
 from ..machine import find_device
 from ..training.classifier import Classifier
 from ..training.folders import left_out
@@ -68,9 +67,7 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _warn_of_scale(path: Path, image: Image, preprocessing: Preprocessing) -> None:
-    if image.mode == "F" and preprocessing.is_off_scale(
-        brightest := float(np.abs(np.asarray(image)).max())
-    ):
+    if image.mode == "F" and preprocessing.is_off_scale(brightest := brightest_in(image)):
         typer.echo(
             f"Warning: {path} reaches {brightest:,.6g}, where the training images reach about "
             f"{preprocessing.deep_white:,.6g}. If it has another number of bits, rescale it.",

@@ -58,7 +58,10 @@ def train_command(
         bool | None,
         Option("--augment/--no-augment", help="Shift and mirror. Default: off; on for paper."),
     ] = None,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For all that is random.")] = 0,
+    seed: Annotated[
+        int | None,
+        Option(min=0, max=2**63 - 1, help="Default: 0, or that of the run in --weights."),
+    ] = None,
     precision: Annotated[
         Precision | None, Option(help="16 bits mean autocast. Default: 16 bits on CUDA.")
     ] = None,
@@ -79,11 +82,11 @@ def train_command(
         from ..training.run import train
 
         weights = _full_path(weights) if weights and weights != "imagenet" else weights
-        if earlier := run_behind(weights):
-            model = model or earlier.settings.model
-            growth_rate = growth_rate or earlier.settings.growth_rate
-            image_size = image_size or earlier.settings.image_size
-        del earlier
+        if earlier := _inherited(weights, out if resume else None):
+            model = model or earlier.model
+            growth_rate = growth_rate or earlier.growth_rate
+            image_size = image_size or earlier.image_size
+            seed = earlier.seed if seed is None else seed  # Or it would hold out other images.
         network, usual = Network.parse(model or "121", growth_rate), RECIPES[recipe]
         own_size = SIZES.get(data) if network.family != "imagenet" else None
         settings = Settings(
@@ -100,7 +103,7 @@ def train_command(
             weight_decay=weight_decay,
             label_smoothing=usual.label_smoothing if label_smoothing is None else label_smoothing,
             augment=usual.augment if augment is None else augment,
-            seed=seed,
+            seed=seed or 0,
             precision=precision or _usual_precision(team.device),
             device=team.device.type,
             sync_bn=sync_bn,
@@ -115,7 +118,10 @@ def train_command(
                 + (" with --data-dir" if data_dir else "")
             )
         else:
-            images = read_folders(Path(data), seed)
+            images = read_folders(Path(data), settings.seed)
+        if earlier and images.held_out and earlier.seed != settings.seed:
+            leak = f"The run in --weights had --seed {earlier.seed}, so it held out other images."
+            images = images._replace(notes=[*images.notes, leak])
         if workers is None:
             workers = _usual_workers(team, in_memory=data in SIZES)
         try:
@@ -123,6 +129,14 @@ def train_command(
         except KeyboardInterrupt:
             typer.echo("\nStopped. Add --resume to go on after the last finished epoch.", err=True)
             raise
+
+
+def _inherited(weights: str | None, resuming: Path | None) -> Settings | None:
+    """Those of the run in `weights`. If that is gone, the resumed run has its own copy."""
+    if weights and weights != "imagenet" and resuming and not Path(weights).is_file():
+        weights = str(checkpoint_at(resuming))
+    run = run_behind(weights)
+    return run.settings if run else None
 
 
 def _full_path(weights: str) -> str:

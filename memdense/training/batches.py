@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 import torch
@@ -40,9 +41,11 @@ def draw_moves(count: int, size: int, random: np.random.Generator) -> Indices:
 
 
 def in_batches(order: Indices, batch_size: int, at_least: int = 1) -> list[Indices]:
-    """A last batch of fewer than `at_least` joins the one before."""
-    starts = range(batch_size, len(order) - min(at_least, batch_size) + 1, batch_size)
-    return np.split(order, list(starts))
+    """A last batch of fewer than `at_least` is evened out with all the others."""
+    batches, at_least = ceil(len(order) / batch_size), min(at_least, batch_size)
+    if 0 < len(order) % batch_size < at_least:
+        return np.array_split(order, max(min(batches, len(order) // at_least), 1))
+    return np.split(order, list(range(batch_size, len(order), batch_size)))
 
 
 def load(

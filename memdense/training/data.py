@@ -25,6 +25,7 @@ class Data(NamedTuple):
     train: Split
     val: Split
     notes: Sequence[str] = ()  # Choices made for the user, who should hear of them.
+    held_out: bool = False  # Whether the seed chose `val`.
 
 
 def some_of(items: Sequence[object], separator: str = ", ", most: int = 10) -> str:

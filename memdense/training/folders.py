@@ -1,9 +1,9 @@
 """Images in a folder for each class."""
 
+import hashlib
+import os
 import unicodedata
 from pathlib import Path
-
-import numpy as np
 
 from ..images import find_files, is_hidden, is_image
 from .checkpoint import LOCK, belongs_to_a_run
@@ -21,7 +21,8 @@ def read_folders(root: Path, seed: int) -> Data:
     has_train = (root / "train").is_dir()
     if not has_train:
         _refuse_splits_as_classes(root)
-    train, ignored = _read_classes(root / "train" if has_train else root)
+    home = root / "train" if has_train else root
+    train, ignored = _read_classes(home)
     if len(train) < 2:
         raise ValueError(f"{root} needs at least two classes to train on, and has {len(train)}")
 
@@ -33,7 +34,7 @@ def read_folders(root: Path, seed: int) -> Data:
         ignored += also_ignored
         _require_same_classes(val_folder, train, val)
     else:
-        train, val = _hold_out(train, seed)
+        train, val = _hold_out(train, home, seed)
         if not any(val.values()):
             raise ValueError(f"{root} has no val/, and no class has a second image to hold out")
         notes.append(f"There is no val/, so {_HELD_OUT:.0%} of each class is held out.")
@@ -42,7 +43,7 @@ def read_folders(root: Path, seed: int) -> Data:
     if ignored:
         notes.append(left_out(ignored))
     names = sorted(train)
-    return Data(names, _labelled(train, names), _labelled(val, names), notes)
+    return Data(names, _labelled(train, names), _labelled(val, names), notes, not val_folder)
 
 
 def left_out(files: list[Path]) -> str:
@@ -76,7 +77,11 @@ def _read_classes(folder: Path) -> tuple[Classes, list[Path]]:
     """The images of each class, and the files that are not images."""
     entries = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
     if loose := [path for path in entries if path.is_file() and is_image(path)]:
-        raise ValueError(f"each image must be in its class's folder, unlike {some_of(loose)}")
+        clash = ". If train is a class, move all the classes into a new train/"
+        raise ValueError(
+            f"each image must be in its class's folder, unlike {some_of(loose)}"
+            + (clash if folder.name == "train" else "")
+        )
     classes: Classes = {}
     ignored, empty = [], []
     for entry in _folders_in(folder):
@@ -98,14 +103,18 @@ def _require_same_classes(val_folder: Path, train: Classes, val: Classes) -> Non
         raise ValueError(f"the classes of {val_folder.parent} differ: {'; '.join(lines)}")
 
 
-def _hold_out(classes: Classes, seed: int) -> tuple[Classes, Classes]:
+def _hold_out(classes: Classes, home: Path, seed: int) -> tuple[Classes, Classes]:
+    """Each image's lot depends on its name alone, so more images hardly move the others."""
+
+    def lot(path: Path) -> bytes:
+        name = unicodedata.normalize("NFC", path.relative_to(home).as_posix())
+        return hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()
+
     train, val = {}, {}
     for name, paths in classes.items():
         count = max(1, round(_HELD_OUT * len(paths))) if len(paths) > 1 else 0
-        # A generator for each class, so that a change to one leaves the others' splits alone.
-        order = np.random.default_rng([seed, len(paths)]).permutation(len(paths))
-        val[name] = [paths[index] for index in sorted(order[:count])]
-        train[name] = [paths[index] for index in sorted(order[count:])]
+        drawn = sorted(paths, key=lot)
+        val[name], train[name] = sorted(drawn[:count]), sorted(drawn[count:])
     return train, val
 
 

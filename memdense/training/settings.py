@@ -1,5 +1,7 @@
 """All that decides a run's result, other than its images."""
 
+import filecmp
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -54,8 +56,15 @@ class Settings(NamedTuple):
         return [
             f"{_label(name)} was {_shown(old)} and is now {_shown(new)}"
             for name, old, new in zip(self._fields, before, self, strict=True)
-            if old != new
+            if old != new and not (name == "weights" and _has_moved(before.weights, self.weights))
         ]
+
+
+def _has_moved(old: str | None, new: str | None) -> bool:
+    """Whether two paths may stand for one file. A resumed run reads neither."""
+    if old is None or new is None or "imagenet" in (old, new):
+        return False
+    return not Path(old).is_file() or (Path(new).is_file() and filecmp.cmp(old, new, shallow=False))
 
 
 def _label(name: str) -> str:

@@ -1,14 +1,16 @@
 """One pass over every image before training: to find bad files, statistics and changes."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Iterator
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images import Preprocessing, central_square, usual_white
+from ..images import Preprocessing, brightest_in, central_square, usual_white
 from .data import Data, Split, some_of
 
 
@@ -22,6 +24,7 @@ class Survey(NamedTuple):
 class _Summary(NamedTuple):
     mode: str
     checksum: int
+    digest: bytes  # Long enough to tell any two images apart.
     extreme: float
     moments: NDArray[np.float64]  # The mean and the mean square of each channel.
 
@@ -48,14 +51,17 @@ class _Statistics:
         sums = self.shallow / 255**powers + self.deep / (white or 1) ** powers
         mean, square = sums[:, : 3 if self.colour else 1] / self.count
         variance = square - mean**2
-        std = np.sqrt(np.where(variance > 1e-12, variance, 1))  # A channel may be constant.
+        if not (varies := variance > 1e-12).any():
+            raise ValueError("the training images are blank: their central squares have one colour")
+        std = np.sqrt(np.where(varies, variance, 1))
         return Preprocessing(size, tuple(mean.tolist()), tuple(std.tolist()), white)
 
 
 def survey(data: Data, size: int, threads: int, advance: Callable[[], None]) -> Survey:
     statistics = _Statistics()
     checksums: dict[str, int] = {}
-    problems, deep = [], []
+    problems, deep, leaked = [], [], []
+    trained_on: set[bytes] = set()
     for name, split in (("train", data.train), ("val", data.val)):
         for source, label, summary in zip(*split, _summaries(split, size, threads), strict=True):
             advance()
@@ -68,6 +74,9 @@ def survey(data: Data, size: int, threads: int, advance: Callable[[], None]) -> 
                 deep.append((source, summary.extreme))
             if split is data.train:
                 statistics.add(summary)
+                trained_on.add(summary.digest)
+            elif summary.digest in trained_on and isinstance(source, Path):
+                leaked.append(source)
     if problems:
         raise ValueError("mend or remove these images:\n" + some_of(problems, "\n", most=50))
     preprocessing, notes = statistics.preprocessing(size), []
@@ -75,6 +84,8 @@ def survey(data: Data, size: int, threads: int, advance: Callable[[], None]) -> 
         notes.append(f"In images of more than 8 bits, {white:,.6g} stands for white.")
     if odd := [source for source, brightest in deep if preprocessing.is_off_scale(brightest)]:
         notes.append(f"These are far brighter or darker than that: {some_of(odd, most=3)}")
+    if leaked:
+        notes.append(f"These validation images are training images too: {some_of(leaked, most=3)}")
     return Survey(preprocessing, checksums, notes)
 
 
@@ -86,8 +97,10 @@ def _summaries(split: Split, size: int, threads: int) -> Iterator[_Summary | str
             return str(error)
         values = central_square(image, size).reshape(-1, size * size).astype(np.float64)
         moments = np.array([values.sum(1), np.square(values).sum(1)]) / size**2
-        extreme = float(np.abs(values).max()) if image.mode == "F" else 255
-        return _Summary(image.mode, zlib.crc32(image.tobytes()), extreme, moments)
+        extreme = brightest_in(image) if image.mode == "F" else 255
+        pixels = image.tobytes()
+        digest = hashlib.sha256(pixels).digest()
+        return _Summary(image.mode, zlib.crc32(pixels), digest, extreme, moments)
 
     with ThreadPool(threads) as pool:
         yield from pool.imap(summarise, range(len(split.labels)), chunksize=16)
