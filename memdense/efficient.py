@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import _copy_to_script_wrapper
 
 from .arguments import require_choice
 from .dimensions import MaxPool
@@ -58,6 +59,7 @@ class EfficientSequence(Efficient):
             return _run(self, input)
         return self._call_children(input)
 
+    @_copy_to_script_wrapper
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)  # type: ignore[misc]
         if isinstance(index, slice):

@@ -128,7 +128,10 @@ def _likely_input(piece: Piece, axes: int) -> Outline:
     owners = piece.modules() if conv is None else [conv]
     tensors = (t for module in owners for t in (*module.parameters(), *module.buffers()))
     like = next((t for t in tensors if not is_lazy(t)), torch.empty(0))
-    channels = like.shape[1] if like.dim() == axes + 2 else like.numel()
+    channels = like.numel()
+    if conv is not None:  # Pruning by hand may leave `in_channels` as it was.
+        owns_filters = like is conv._parameters.get("weight")
+        channels = like.shape[1] * conv.groups if owns_filters else conv.in_channels
     return Outline((_BATCH, *[_SIDE] * axes, channels), like.dtype, like.device)
 
 

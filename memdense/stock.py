@@ -37,8 +37,10 @@ def is_stock_class(kind: type[nn.Module]) -> bool:
 
 @runs_while_tracing
 def _is_as_written(kind: type[nn.Module], _forward: object) -> bool:
+    if kind.__call__ is not nn.Module._wrapped_call_impl:
+        return False
     for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]:
-        for name in vars(owner).keys() & ("forward", *_HELPERS):
+        for name in vars(owner).keys() & ("forward", "_call_impl", *_HELPERS):
             method = vars(owner)[name]
             # Unlike its own names, a function's code and globals survive `functools.wraps`.
             home = getattr(method, "__globals__", {}).get("__name__")

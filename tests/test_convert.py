@@ -308,6 +308,7 @@ def test_converting_again_keeps_the_settings():
         (("group", {"num_groups": 2}), "leakyrelu", 2),
         (("instance", {"track_running_stats": True}), "relu", 1),
         ("batch", "elu", 1),
+        *(("instance", act, 4) for act in ("swish", "memswish", "mish")),
     ],
     ids=str,
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torchvision.models._utils import IntermediateLayerGetter
 
 import memdense
@@ -162,3 +163,13 @@ def test_a_compiled_model_warns_once_too():
     torch.compiler.reset()
     model.compile(backend="eager", fullgraph=True)
     assert warnings_of(model) == []
+
+
+@pytest.mark.parametrize(
+    "edit", [weight_norm, lambda _: nn.Conv2d(6, 8, 1, groups=2, bias=False).double()]
+)
+def test_an_edited_first_convolution_is_blamed_and_not_the_norm_before_it(edit):
+    layer = (model := model_pair(CPU)[1]).features.denseblock1.denselayer1
+    layer.conv1 = edit(layer.conv1)
+    (reason,) = (row.reason for row in memdense.explain(model) if row.reason)
+    assert reason.startswith("features.denseblock1.denselayer1.conv1 ")

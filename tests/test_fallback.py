@@ -110,8 +110,9 @@ def test_a_patched_class_takes_effect(monkeypatch):
             "replaced forward",
         ),
         (F, "relu", F.elu, "functional.relu has been replaced"),
+        (nn.Conv2d, "__call__", lambda conv, x: -conv.forward(x), "replaced forward"),
     ],
-    ids=["torch's own function", "a helper", "a functional"],
+    ids=["torch's own function", "a helper", "a functional", "the call"],
 )
 def test_other_patches_take_effect(monkeypatch, owner, name, patch, cause):
     monkeypatch.setattr(owner, name, patch, raising=False)
@@ -330,6 +331,38 @@ def test_inside_activation_checkpointing(options):
     for model in models:
         loss_of(checkpoint(model, x, **{"use_reentrant": False} | options)).backward()
     assert_same(*map(state_of, models))
+
+
+@pytest.mark.parametrize("end", [4, 5, 6])
+def test_a_checkpoint_that_ends_in_a_fused_part_moves_the_statistics_as_plain(end):
+    x, models = CPU.images(2, 3, 16, 16), model_pair(CPU)
+    for model in models:
+        loss_of(checkpoint(model.features[:end], x, use_reentrant=False)).backward()
+    assert_same(*map(state_of, models))
+    assert models[1].features.norm0.num_batches_tracked == 2
+
+
+def test_a_tensor_in_the_instances_dict_wins():
+    models = model_pair(CPU)
+    for model in models:
+        conv = model.features.get_submodule(f"{LAYER}.conv1")
+        vars(conv)["weight"] = conv.weight.flip(0)
+    assert_same_step(CPU, *models, CPU.images(2, 3, 16, 16))
+
+
+def test_a_frozen_conv0_takes_an_input_from_inference_mode():
+    with torch.inference_mode():
+        x = CPU.images(2, 3, 16, 16)
+    models = model_pair(CPU)
+    for model in models:
+        model.features.conv0.requires_grad_(False)
+        loss_of(model(x)).backward()
+    assert_same(*map(state_of, models))
+
+
+def test_scripted_features_can_be_indexed():
+    features = torch.jit.script(model_pair(CPU)[1]).features
+    assert (features[0].kernel_size, features[5][2].kernel_size) == ((7, 7), (1, 1))
 
 
 def test_saved_tensors_may_come_back_in_another_layout(target):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import memdense
 from memdense.catalog import Network
@@ -75,6 +76,16 @@ def test_nor_under_gradient_accumulation(shape):
         return peak_bytes(lambda: [model(x).sum().backward() for _ in range(2)], x.device)
 
     assert peak("auto") <= peak("always")
+
+
+def test_a_checkpoint_gets_the_same_choice_after_zero_grad():
+    model, x = memdense.DenseNet121().features, torch.randn(2, 3, 64, 64)
+    model(x).square().mean().backward()
+    expected = model.conv0.weight.grad
+    loss = checkpoint(model, x, use_reentrant=False).square().mean()
+    model.zero_grad()
+    loss.backward()
+    assert torch.equal(model.conv0.weight.grad, expected)
 
 
 def test_a_block_has_a_setting_of_its_own_and_slices_keep_it():

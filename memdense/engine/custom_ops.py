@@ -6,7 +6,7 @@ objects, so a job travels as JSON, which also makes it part of the compiler's ca
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -32,10 +32,13 @@ def run(
     parameters: Sequence[Tensor],
     running: Sequence[Tensor],
     masks: Sequence[Tensor],
-) -> tuple[Tensor, Tensor]:
-    """The output of `job`, which autograd can differentiate once, and its statistics."""
+    track: Callable[[Tensor], None],
+) -> Tensor:
+    """As `node.run`, but autograd can differentiate the output only once."""
     results = _forward(_describe(job), x, list(parameters), list(running), list(masks))
-    return results[0], results[-1]
+    track(results[-1])
+    output: Tensor = results[0]
+    return output
 
 
 def run_update(

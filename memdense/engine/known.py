@@ -11,6 +11,7 @@ _TORCHVISION = "torchvision.models.densenet."
 _TIMM = "timm.models.densenet."
 _TIMM_NORMS = "timm.layers.norm_act."
 _MONAI = "monai.networks.nets.densenet."
+_MONAI_ACTIVATIONS = "monai.networks.blocks.activation."
 _XRV = "torchxrayvision.models."
 
 
@@ -97,6 +98,7 @@ REPEATABLE = frozenset(
         *(name for name, kind in NORMS.items() if not kind.synced),
         _TIMM_NORMS + "GroupNormAct",
         "timm.layers.blur_pool.BlurPool2d",
+        *(_MONAI_ACTIVATIONS + name for name in ("MemoryEfficientSwish", "Mish", "Swish")),
     ]
 )
 

@@ -1,6 +1,6 @@
 """Running a job eagerly, as one node of the autograd graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -17,13 +17,17 @@ def run(
     parameters: Sequence[Tensor],
     running: Sequence[Tensor],
     masks: Sequence[Tensor],
-) -> tuple[Tensor, Tensor]:
-    """The output of `job`, which autograd can differentiate, and its statistics."""
+    track: Callable[[Tensor], None],
+) -> Tensor:
+    """The output of `job`, which autograd can differentiate. `track` is given its statistics."""
     if job.recording:
-        output, *_, (statistics,) = _Node.apply(job, running, masks, x, *parameters)
+        # Plain modules may not need to save this, and autograd refuses to.
+        x = x.clone() if x.is_inference() else x
+        output: Tensor = _Node.apply(job, running, masks, track, x, *parameters)[0]
     else:
         output, statistics = job.forward(job.ops(x.device), x, parameters, running, masks)
-    return output, statistics
+        track(statistics)
+    return output
 
 
 class _Node(torch.autograd.Function):
@@ -35,31 +39,32 @@ class _Node(torch.autograd.Function):
         job: Job,
         running: Sequence[Tensor],
         masks: Sequence[Tensor],
+        track: Callable[[Tensor], None],
         x: Tensor,
         *parameters: Tensor,
-    ) -> tuple[Tensor | list[Tensor], ...]:
+    ) -> tuple[Tensor, ...]:
         ctx.ops = job.ops(x.device)
         *results, statistics = job.forward(ctx.ops, x, parameters, running, masks)
+        track(statistics)  # In here, since a checkpoint's second pass ends at the last save.
         # Autograd forbids editing a view that was made in here, and `detach` hides that it is one.
         results = [y.detach() if y._is_view() else y for y in results]
         save(ctx, job, Saved(job.schedule.kept(x, results), statistics, parameters, masks))
-        return (*results[: job.schedule.outputs], [statistics])
+        return tuple(results[: job.schedule.outputs])
 
     @staticmethod
     @torch._disable_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = grads[:-1]
         given = [grad for grad in grads if grad is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        saved, wanted = load_saved(ctx), ctx.needs_input_grad[3:]
+        saved, wanted = load_saved(ctx), ctx.needs_input_grad[4:]
         results: Sequence[Tensor | None]
         # Grad mode is on here only under `create_graph=True`.
         if torch.is_grad_enabled() or any(map(_is_batched, given)):
             results = _autograd_backward(ctx.job, grads, saved, wanted)
         else:
             results = ctx.job.backward(ctx.ops, grads, saved, wanted)
-        return (None, None, None, *spread(results, wanted))
+        return (None, None, None, None, *spread(results, wanted))
 
 
 def _is_batched(grad: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A run of modules that the engine computes as one, and its result in the caller's terms."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,6 +39,13 @@ class Weights:
     def parameters(self) -> list[Tensor]:
         return self.filters + self.weights + self.biases
 
+    def track(self, rows: int, peers: Peers | None, statistics: Tensor) -> None:
+        """Move the running statistics."""
+        if self.trackers:
+            update = custom_ops.run_update if torch.compiler.is_compiling() else update_running
+            widths = [weight.shape[0] for weight in self.weights]
+            update(self.trackers, widths, rows, statistics, self.tracked, self.counters, peers)
+
 
 @dataclass
 class Part:
@@ -67,18 +75,14 @@ class Part:
         if empty := x.shape[0] == 0:
             x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
         peers = None if weights.group is None else Peers(weights.group, counted=not empty)
-        compiling = torch.compiler.is_compiling()
-        run = custom_ops.run if compiling else node.run
         parameters, x = weights.parameters(), x.movedim(1, -1)
         recording = torch.is_grad_enabled() and any(t.requires_grad for t in [x, *parameters])
         job = Job(self.schedule, tuple(weights.norms), self.dtype, self.backend, recording, peers)
         masks = self.schedule.draw_masks(outline_of(x))
-        output, statistics = run(job, x, parameters, weights.running, masks)
-        if weights.trackers:
-            update = custom_ops.run_update if compiling else update_running
-            widths = [weight.shape[0] for weight in weights.weights]
-            tracked, counters = weights.tracked, weights.counters
-            update(weights.trackers, widths, rows, statistics, tracked, counters, peers)
+        run = custom_ops.run if torch.compiler.is_compiling() else node.run
+        output = run(
+            job, x, parameters, weights.running, masks, partial(weights.track, rows, peers)
+        )
         return (output[:0] if empty else output).movedim(-1, 1)
 
     def plain_form(self, given: _Form) -> _Form:

@@ -34,7 +34,8 @@ def _tensors(
     module: nn.Module, registry: Mapping[str, Tensor | None], *names: str
 ) -> list[Tensor | None]:
     # Attribute lookup is four times slower, but DataParallel's replicas offer nothing else.
-    return [registry[name] if name in registry else getattr(module, name) for name in names]
+    own = module.__dict__
+    return [registry[n] if n in registry and n not in own else getattr(module, n) for n in names]
 
 
 class Reader:

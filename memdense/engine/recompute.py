@@ -49,10 +49,7 @@ def choose_kept(parts: Sequence[Part], modes: Sequence[Recompute], input_trains:
 
     footprints = _footprints([(part, stage) for part, stage, _ in stages])
     filters = [tensor for part, _, _ in stages for tensor in part.weights.filters]
-    accumulating = not torch.compiler.is_compiling() and any(
-        tensor.is_leaf and tensor.grad is not None for tensor in filters
-    )
-    room = _room(footprints, accumulating)
+    room = _room(footprints, _may_accumulate(filters))
     # The last layers first: they read the most channels for each one that they would keep.
     for index in reversed(range(len(stages))):
         part, stage, mode = stages[index]
@@ -64,6 +61,15 @@ def choose_kept(parts: Sequence[Part], modes: Sequence[Recompute], input_trains:
             room[index:] = [left - size for left in room[index:]]
             keep_from -= 1
         part.schedule = replace(stage, keep_from=keep_from)
+
+
+def _may_accumulate(filters: Sequence[torch.Tensor]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    # A checkpoint repeats this call, perhaps after `zero_grad`, and needs the same tensors saved.
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return True
+    return any(tensor.is_leaf and tensor.grad is not None for tensor in filters)
 
 
 def _footprints(stages: Sequence[tuple[Part, Stage]]) -> list[_Footprint]:
