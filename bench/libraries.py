@@ -59,8 +59,9 @@ LIBRARIES = [
     Library("MONAI", _monai(3), (8, 1, 96, 96, 96), checkpoint_by_hand, 450, 1.1),
     Library("MONAI", _monai(3), (1, 1, 72, 200, 168), checkpoint_by_hand),
     Library("MONAI", _monai(3), (2, 1, 32, 32, 32), checkpoint_by_hand),
-    Library(
-        "MONAI, InstanceNorm", _monai(3, norm="instance"), (2, 1, 96, 96, 96), checkpoint_by_hand
+    *(
+        Library("MONAI, InstanceNorm", _monai(3, norm="instance"), shape, checkpoint_by_hand)
+        for shape in ((1, 1, 96, 96, 96), (2, 1, 96, 96, 96))
     ),
     Library("MONAI", _monai(1), (32, 1, 5000), checkpoint_by_hand),
     Library(

@@ -1,6 +1,7 @@
 """The `memdense` command."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -21,5 +22,5 @@ app.command("fit")(fit_command)
 def _start() -> None:
     """Train DenseNets in a fraction of the memory, with the same results."""
     silence_profiler()
-    # A file's name need not be valid text.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, TextIOWrapper):  # A file's name need not be valid text.
+        sys.stdout.reconfigure(errors="backslashreplace")

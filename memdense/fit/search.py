@@ -234,10 +234,9 @@ def _through(small: _Trial, large: _Trial) -> _Line:
 def _outgrows_its_work(small: _Trial, large: _Trial) -> bool:
     """As a step does that compares every sample with every other."""
     rise = (large.growing / large.point.work) / (small.growing / small.point.work)
-    other_convolutions = small.point.batch == 1 or _meets_onednn(
-        small.point.batch, large.point.batch
-    )
-    return rise > _MOST_RISE and not other_convolutions
+    # After these batches torch changes to convolutions that take more.
+    switches = small.point.batch == 1 or _meets_onednn(small.point.batch, large.point.batch)
+    return rise > _MOST_RISE and not switches
 
 
 def _meets_onednn(small_batch: int, large_batch: int) -> bool:
