@@ -217,3 +217,30 @@ def check_a_huge_buffer(target, dtype):
     expected = plain(last)
     assert distance(y[-1:], expected) < 0.02
     assert distance(grad[-1:], torch.autograd.grad(expected.sum(), last)[0]) < 0.02
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_a_pass_for_the_input_alone_makes_no_filter_gradients(target, training):
+    x, results = target.images(2, 3, 16, 16).requires_grad_(), []
+    for model in model_pair(target):
+        loss = loss_of(model.train(training)(x))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            (alone,) = torch.autograd.grad(loss, x, retain_graph=True)
+        events = [event for event in profile.events() if event.name == "aten::convolution_backward"]
+        assert {event.concrete_inputs[-1][1] for event in events} == {False}
+
+        layer = model.features.denseblock1.denselayer2
+        grads = torch.autograd.grad(loss, [x, layer.norm2.bias], retain_graph=True)
+        loss.backward(inputs=[layer.conv1.weight])
+        results.append({"alone": alone, "x": grads[0], "bias": grads[1]} | state_of(model))
+    assert_same(results[1], results[0])
+
+
+def test_a_pass_for_the_input_and_a_derived_weight_gives_both(target):
+    x, results = target.images(2, 3, 16, 16).requires_grad_(), []
+    name = "features.denseblock2.denselayer1.conv2.weight"
+    for model in model_pair(target):
+        weight = 2 * model.get_parameter(name)
+        loss = loss_of(torch.func.functional_call(model, {name: weight}, x))
+        results.append(dict(zip("xw", torch.autograd.grad(loss, [x, weight]), strict=True)))
+    assert_same(results[1], results[0])

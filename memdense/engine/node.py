@@ -58,6 +58,8 @@ class _Node(torch.autograd.Function):
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         saved, wanted = load_saved(ctx), ctx.needs_input_grad[4:]
+        if wanted[0] and not _asks_for_parameters(ctx):
+            wanted = [True] + [False] * len(saved.parameters)
         results: Sequence[Tensor | None]
         # Grad mode is on here only under `create_graph=True`.
         if torch.is_grad_enabled() or any(map(_is_batched, given)):
@@ -65,6 +67,15 @@ class _Node(torch.autograd.Function):
         else:
             results = ctx.job.backward(ctx.ops, grads, saved, wanted)
         return (None, None, None, None, *spread(results, wanted))
+
+
+def _asks_for_parameters(ctx: Any) -> bool:
+    """`needs_input_grad` is set for them even if this pass is after the input's gradient alone."""
+    nodes = [node for node, _ in ctx.next_functions[1:] if node is not None]
+    try:
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # Its answer for a leaf that `autograd.grad` returns.
+        return True
 
 
 def _is_batched(grad: Tensor) -> bool:
