@@ -2,6 +2,8 @@
 PYTHON ?= python3
 OUT ?= gpu-results
 VENV := .venv
+# The tests' tensors are too small for threads to help, so the cores take a file each.
+IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS='--numprocesses auto --maxprocesses 4 --dist loadfile'
 
 .PHONY: demo test lint install-check test-oldest bench bench-kernels gpu-check
 
@@ -9,7 +11,7 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/memdense compare
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest
+	$(IN_PARALLEL) $(VENV)/bin/pytest
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -23,7 +25,7 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable '.[dev]' 'torch==2.11.*' 'triton==3.6.*' \
 		'torchvision==0.26.*' 'typer==0.19.*' 'huggingface_hub==1.0.*' 'numpy<2.4'
-	.venv-oldest/bin/pytest
+	$(IN_PARALLEL) .venv-oldest/bin/pytest
 
 bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m bench.run
