@@ -6,6 +6,7 @@ processes. The outcomes go to a JSON file in the folder.
 
 import copy
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -301,3 +302,5 @@ def main(folder, rank):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), int(sys.argv[2]))
+    # torch keeps the group of a sharded model alive, and its threads can abort Python's shutdown.
+    os._exit(0)

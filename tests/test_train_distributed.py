@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+import training_exit
 import training_processes
 from memdense.images import read_image
 from memdense.training.checkpoint import read_checkpoint
@@ -52,6 +53,15 @@ def test_the_command_runs_under_torchrun_and_counts_each_image_once(tmp_path):
     (epoch,) = metrics_in(out)
     assert epoch["val_loss"] == pytest.approx(loss, rel=1e-5)
     assert epoch["val_accuracy"] == pytest.approx(sum(top[0][0] == name for top, name in tops) / 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+@pytest.mark.parametrize(("lr", "code"), [(0.01, 0), (1e30, 2)], ids=["complete", "diverged"])
+def test_gloos_threads_end_before_python_does(tmp_path, lr, code):
+    """One that frees a tensor while Python shuts down aborts the process."""
+    data, options = make_folders(tmp_path / "data"), [*TINY_RUN, "--sync-bn", "--lr", lr]
+    printed = torchrun(2, training_exit.__file__, "train", data, "--out", tmp_path / "o", *options)
+    assert printed.count(f"exit code: {code}") == printed.count("gloo threads: 0") == 2
 
 
 def test_with_sync_batchnorm_the_processes_train_as_one(root):

@@ -8,6 +8,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from memdense.training import output
+from memdense.training.team import start_group
 from training_support import TINY_RUN, command
 
 # Batches of 8 and 7 make uneven shares.
@@ -36,7 +37,7 @@ def main(root):
 
 if __name__ == "__main__":
     # torchrun's store serves one group in a process's life, so all the runs share it.
-    dist.init_process_group("gloo")
+    start_group("gloo")
     with mock.patch.multiple(
         dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
     ):

@@ -50,6 +50,14 @@ class Team(NamedTuple):
         return cast(T, outcome[0])
 
 
+def start_group(backend: str) -> None:
+    # DDP imports this module, whose default arguments would keep a live group for good. gloo's
+    # threads would then outlast Python, and one that frees a tensor so late aborts the process.
+    import torch.distributed.nn.functional  # noqa: F401
+
+    dist.init_process_group(backend)
+
+
 @contextmanager
 def join_team(device_name: str) -> Iterator[Team]:
     device, size = find_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
@@ -62,7 +70,7 @@ def join_team(device_name: str) -> Iterator[Team]:
     if size == 1:
         yield Team(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    start_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Team(device, dist.get_rank(), size)
     finally:
