@@ -57,8 +57,8 @@ def test_the_command_runs_under_torchrun_and_counts_each_image_once(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
 @pytest.mark.parametrize(("lr", "code"), [(0.01, 0), (1e30, 2)], ids=["complete", "diverged"])
-def test_gloos_threads_end_before_python_does(tmp_path, lr, code):
-    """One that frees a tensor while Python shuts down aborts the process."""
+def test_gloos_threads_end_with_their_group(tmp_path, lr, code):
+    """Those that end later can abort the process, or hang it."""
     data, options = make_folders(tmp_path / "data"), [*TINY_RUN, "--sync-bn", "--lr", lr]
     printed = torchrun(2, training_exit.__file__, "train", data, "--out", tmp_path / "o", *options)
     assert printed.count(f"exit code: {code}") == printed.count("gloo threads: 0") == 2

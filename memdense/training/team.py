@@ -1,6 +1,8 @@
 """The processes that train together: those that torchrun started, or this one alone."""
 
+import gc
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
@@ -73,5 +75,10 @@ def join_team(device_name: str) -> Iterator[Team]:
     start_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Team(device, dist.get_rank(), size)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the DDP model.
+        raise
     finally:
+        # A DDP model that outlives this waits for gloo's threads with the GIL that they need.
+        gc.collect()
         dist.destroy_process_group()
