@@ -13,7 +13,7 @@ from ..step import Precision
 from ..training.checkpoint import run_behind
 from ..training.folders import read_folders
 from ..training.recipes import RECIPES, RecipeName
-from ..training.settings import Settings
+from ..training.settings import Settings, weights_path
 from ..training.team import Team, join_team
 from ..weights.files import checkpoint_at
 from .shared import MODEL_NAMES, MOST, DeviceOption, GrowthRateOption, reporting_errors
@@ -81,7 +81,8 @@ def train_command(
         from ..training.datasets import SIZES, read_dataset
         from ..training.run import train
 
-        weights = _full_path(weights) if weights and weights != "imagenet" else weights
+        if path := weights_path(weights):
+            weights = str(checkpoint_at(path.expanduser()).resolve())
         if earlier := _inherited(weights, out if resume else None):
             model = model or earlier.model
             growth_rate = growth_rate or earlier.growth_rate
@@ -133,14 +134,10 @@ def train_command(
 
 def _inherited(weights: str | None, resuming: Path | None) -> Settings | None:
     """Those of the run in `weights`. If that is gone, the resumed run has its own copy."""
-    if weights and weights != "imagenet" and resuming and not Path(weights).is_file():
+    if resuming and (path := weights_path(weights)) and not path.is_file():
         weights = str(checkpoint_at(resuming))
     run = run_behind(weights)
     return run.settings if run else None
-
-
-def _full_path(weights: str) -> str:
-    return str(checkpoint_at(Path(weights).expanduser()).resolve())
 
 
 def _usual_precision(device: torch.device) -> Precision:

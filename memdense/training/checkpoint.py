@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..images import Preprocessing
 from ..weights.files import CHECKPOINT_NAME
-from .settings import Settings
+from .settings import Settings, weights_path
 
 FORMAT_VERSION = 1
 # The other files of a run's folder.
@@ -41,10 +41,11 @@ def belongs_to_a_run(path: Path) -> bool:
 
 def run_behind(weights: str | None) -> Checkpoint | None:
     """The run whose checkpoint `--weights` names, if it names one."""
-    if weights is None or weights == "imagenet" or not Path(weights).is_file():
+    path = weights_path(weights)
+    if path is None or not path.is_file():
         return None
     try:
-        return read_checkpoint(Path(weights))
+        return read_checkpoint(path)
     except ForeignFileError:
         return None
 

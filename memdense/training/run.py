@@ -13,7 +13,7 @@ from .checkpoint import Checkpoint
 from .data import Data, some_of
 from .meter import peak_memory_mb
 from .progress import progress_bar
-from .settings import Settings
+from .settings import Settings, weights_path
 from .survey import Survey, survey
 from .team import Team
 from .trainer import Trainer
@@ -37,9 +37,7 @@ def train(
         resumed = team.from_leader(lambda: stack.enter_context(output.claim(out, resume)))
         if resumed:
             _refuse_changes(out, settings.changes_since(resumed.settings))
-        elif (
-            (weights := settings.weights) and weights != "imagenet" and not Path(weights).is_file()
-        ):
+        elif (weights := weights_path(settings.weights)) and not weights.is_file():
             raise FileNotFoundError(f"--weights {weights} is neither imagenet nor a file")
         images = len(data.train.labels) + len(data.val.labels)
         with progress_bar("Checking images", images, team.leads) as advance:

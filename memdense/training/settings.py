@@ -60,11 +60,17 @@ class Settings(NamedTuple):
         ]
 
 
-def _has_moved(old: str | None, new: str | None) -> bool:
+def weights_path(weights: str | None) -> Path | None:
+    """The path that `--weights` names, if it names one. Nothing need be there."""
+    return Path(weights) if weights and weights != "imagenet" else None
+
+
+def _has_moved(before: str | None, now: str | None) -> bool:
     """Whether two paths may stand for one file. A resumed run reads neither."""
-    if old is None or new is None or "imagenet" in (old, new):
+    old, new = weights_path(before), weights_path(now)
+    if old is None or new is None:
         return False
-    return not Path(old).is_file() or (Path(new).is_file() and filecmp.cmp(old, new, shallow=False))
+    return not old.is_file() or (new.is_file() and filecmp.cmp(old, new, shallow=False))
 
 
 def _label(name: str) -> str:
