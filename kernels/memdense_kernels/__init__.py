@@ -10,6 +10,7 @@ or float64 for float64 data.
 from .batch_stats import batch_stats
 from .bn_relu_backward import apply_bn_correction, bn_relu_backward
 from .bn_relu_forward import bn_relu
+from .bn_relu_grad import bn_relu_grad
 from .devices import card_of, refusal
 from .gemm_backward import bn_relu_gemm_backward, has_gemm_backward
 from .gemm_forward import bn_relu_gemm
@@ -25,6 +26,7 @@ __all__ = [
     "bn_relu_backward",
     "bn_relu_gemm",
     "bn_relu_gemm_backward",
+    "bn_relu_grad",
     "bn_relu_max_pool",
     "bn_relu_max_pool_backward",
     "card_of",

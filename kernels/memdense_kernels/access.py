@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .arithmetic import narrow
+from .arithmetic import dot, narrow, operand
 
 
 @triton.jit
@@ -66,18 +66,33 @@ def load_tile(
 
 
 @triton.jit
-def load_transposed(
+def load_for_gemm(
     matrix: tl.tensor,
     stride: tl.tensor,
     row: tl.tensor,
-    rows: tl.tensor,
+    live: tl.tensor,
     channel: tl.tensor,
     channels: tl.tensor,
+    identity: tl.tensor,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """`[channels, rows]`. Through `tl.trans`, Triton 3.6 would convert its layout twice."""
-    address = matrix + row.to(tl.int64)[None, :] * aligned(stride, ALIGN) + channel[:, None]
-    return tl.load(address, mask=within(channel, channels, row, rows), other=0)
+    """The `live` rows as `[channels, rows]`, widened, for arithmetic that feeds a GEMM.
+
+    Triton 3.6 does not prefetch such a load if it has a second use. A product with `identity` is
+    prefetched, and arrives in the accumulators' layout. It is exact only in 16 bits, and spreads
+    a NaN or an infinity across its row, so it suits only a backward pass.
+    """
+    if matrix.dtype.element_ty.primitive_bitwidth == 16:
+        inside = live[:, None] & (channel < channels)[None, :]
+        tile = operand(
+            load_tile(matrix, stride, row, channel, inside, ALIGN), identity.dtype, False
+        )
+        result = dot(identity, tl.trans(tile), tl.zeros(tl.trans(tile).shape, tl.float32))
+    else:
+        # Through `tl.trans`, Triton 3.6 would convert the layout twice.
+        address = matrix + row.to(tl.int64)[None, :] * aligned(stride, ALIGN) + channel[:, None]
+        result = tl.load(address, mask=(channel < channels)[:, None] & live[None, :], other=0)
+    return result
 
 
 @triton.jit

@@ -50,6 +50,23 @@ def bn_correction(
 
 
 @triton.jit
+def bn_relu_input_grad(
+    grad: tl.tensor,
+    x: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    offset: tl.tensor,
+    slope: tl.tensor,
+    CORRECTED: tl.constexpr,
+) -> tl.tensor:
+    """The finished gradient of `x`, with `offset` and `slope` from `load_correction`."""
+    result = relu_backward(grad, affine(x, scale, shift)) * scale[None, :]
+    if CORRECTED:  # In eval mode `x` need not be finite.
+        result -= affine(x, slope, offset)
+    return result
+
+
+@triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`value` rounded to the nearest of `dtype`."""
     if _INTERPRETED and dtype == tl.bfloat16:
@@ -77,3 +94,9 @@ def operand(value: tl.tensor, dtype: tl.constexpr, TF32: tl.constexpr) -> tl.ten
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(left, right, total, input_precision="tf32", out_dtype=total.dtype)
+
+
+@triton.jit
+def identity_matrix(SIZE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    index = tl.arange(0, SIZE)
+    return operand(tl.where(index[:, None] == index[None, :], 1.0, 0.0), dtype, False)

@@ -31,16 +31,21 @@ from .tiles import Splits, tile_for
 
 @triton.jit
 def _pooled_row(
-    row: tl.tensor, D: tl.tensor, H: tl.tensor, W: tl.tensor, AXES: tl.constexpr
+    row: tl.tensor,
+    D: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    POOL_D: tl.constexpr,
+    POOL_H: tl.constexpr,
+    POOL_W: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pooled row that each row goes into, if any: an odd side loses its last position."""
-    POOL_H: tl.constexpr = 2 if AXES > 1 else 1
     d, h, w = position_of(row, H, W)
-    if AXES == 3:
-        within_volume = d % D // 2
-        h = tl.where(within_volume < D // 2, h, H)
-        d = d // D * (D // 2) + within_volume
-    source, exists = row_at(d, h // POOL_H, w // 2, H // POOL_H, W // 2)
+    if POOL_D > 1:
+        within_volume = d % D // POOL_D
+        h = tl.where(within_volume < D // POOL_D, h, H)
+        d = d // D * (D // POOL_D) + within_volume
+    source, exists = row_at(d, h // POOL_H, w // POOL_W, H // POOL_H, W // POOL_W)
     return source, exists
 
 
@@ -64,7 +69,9 @@ def bn_relu_backward_kernel(
     D: int,
     H: int,
     W: int,
-    POOLED_AXES: tl.constexpr,
+    POOL_D: tl.constexpr,
+    POOL_H: tl.constexpr,
+    POOL_W: tl.constexpr,
     DITHER: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -75,6 +82,7 @@ def bn_relu_backward_kernel(
     scale = load_vector(scale, channel, channels)
     shift = load_vector(shift, channel, channels)
 
+    TAPS: tl.constexpr = POOL_D * POOL_H * POOL_W
     first, stop = split_rows(tl.program_id(0), rows_per_split, rows)
     total = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
     centred_total = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
@@ -83,12 +91,12 @@ def bn_relu_backward_kernel(
         inside = within(row, stop, channel, channels)
         tile = load_tile(x, x_stride, row, channel, inside, ALIGN).to(scale.dtype)
         # `grad` loads as zero outside the matrix, so nothing from there reaches the sums.
-        if POOLED_AXES:
-            source, pooled = _pooled_row(row, D, H, W, POOLED_AXES)
+        if TAPS > 1:
+            source, pooled = _pooled_row(row, D, H, W, POOL_D, POOL_H, POOL_W)
             incoming = load_tile(
                 grad, grad_stride, source, channel, inside & pooled[:, None], ALIGN
             )
-            incoming = incoming.to(scale.dtype) * (1.0 / (1 << POOLED_AXES))
+            incoming = incoming.to(scale.dtype) * (1.0 / TAPS)
         else:
             incoming = load_tile(grad, grad_stride, row, channel, inside, ALIGN)
         masked_grad = relu_backward(incoming, affine(tile, scale, shift))
@@ -141,9 +149,9 @@ def _backward_launch(
     out: Tensor | None,
     accumulate: bool,
     dither: float,
-    pooled_from: Size | None,
+    pool: Size,
 ) -> tuple[Launch, Splits]:
-    x = as_matrix(x)
+    geometry, x = pooling(x, pool), as_matrix(x)
     tile = tile_for(x)
     splits = tile.splits(x)
     launch = Launch(
@@ -154,7 +162,7 @@ def _backward_launch(
         rows_per_split=splits.rows_per_split,
         DITHER=dither,
         **strides(grad=grad, x=x, previous=out if accumulate else None, out=out),
-        **pooling(pooled_from),
+        **geometry,
     )
     return launch, splits
 
@@ -167,15 +175,15 @@ def bn_relu_backward(
     deferred: DeferredGradLike | None = None,
     *,
     accumulate: bool = False,
-    pooled_from: Size | None = None,
+    pool: Size = (),
 ) -> None:
     """Add these rows' share to `norm_grads`, and to `deferred` if there is one.
 
     `deferred.values` is overwritten unless `accumulate` is set, and may then be `grad` itself.
-    With `pooled_from`, `x` holds images of that size, and `grad` is that of their 2x2 averages.
+    With `pool`, `x` is `[images, *size, channels]`, and `grad` is that of its windows' averages.
     """
     out, dither = (deferred.values, deferred.dither) if deferred else (None, 1.0)
-    launch, splits = _backward_launch(grad, x, out, accumulate, dither, pooled_from)
+    launch, splits = _backward_launch(grad, x, out, accumulate, dither, pool)
     partials = splits.partials(norm.mean)
     launch(
         grad=grad,

@@ -32,7 +32,9 @@ def bn_relu_kernel(
     D: int,
     H: int,
     W: int,
-    POOLED_AXES: tl.constexpr,
+    POOL_D: tl.constexpr,
+    POOL_H: tl.constexpr,
+    POOL_W: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -42,31 +44,32 @@ def bn_relu_kernel(
     inside = within(row, rows, channel, channels)
     scale = load_vector(scale, channel, channels)
     shift = load_vector(shift, channel, channels)
-    if POOLED_AXES:
-        POOL_H: tl.constexpr = 2 if POOLED_AXES > 1 else 1
-        d, h, w = position_of(row, H // POOL_H, W // 2)
-        if POOLED_AXES == 3:
-            d = d // (D // 2) * D + d % (D // 2) * 2
+    TAPS: tl.constexpr = POOL_D * POOL_H * POOL_W
+    if TAPS > 1:
+        d, h, w = position_of(row, H // POOL_H, W // POOL_W)
+        if POOL_D > 1:
+            d = d // (D // POOL_D) * D + d % (D // POOL_D) * POOL_D
         result = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
-        for tap in tl.static_range(1 << POOLED_AXES):
-            source, _ = row_at(d + tap // 4, POOL_H * h + tap // 2 % 2, 2 * w + tap % 2, H, W)
+        for tap in tl.static_range(TAPS):
+            down, across = POOL_H * h + tap // POOL_W % POOL_H, POOL_W * w + tap % POOL_W
+            source, _ = row_at(d + tap // (POOL_H * POOL_W), down, across, H, W)
             tile = load_tile(x, x_stride, source, channel, inside, ALIGN)
-            result += relu(affine(tile, scale, shift)) * (1.0 / (1 << POOLED_AXES))
+            result += relu(affine(tile, scale, shift)) * (1.0 / TAPS)
     else:
         result = relu(affine(load_tile(x, x_stride, row, channel, inside, ALIGN), scale, shift))
     store_tile(out, out_stride, row, channel, inside, result, ALIGN)
 
 
 @per_layout
-def _launch(x: Tensor, out: Tensor, pooled_from: Size | None) -> Launch:
+def _launch(x: Tensor, out: Tensor, pool: Size) -> Launch:
     out = as_matrix(out)
-    tile, scalars = tile_for(out), strides(x=x, out=out) | pooling(pooled_from)
+    tile, scalars = tile_for(out), strides(x=x, out=out) | pooling(x, pool)
     return Launch(bn_relu_kernel, tile.grid(out), tile, out.shape, **scalars)
 
 
-def bn_relu(x: Tensor, norm: NormLike, out: Tensor, pooled_from: Size | None = None) -> None:
+def bn_relu(x: Tensor, norm: NormLike, out: Tensor, pool: Size = ()) -> None:
     """Fill `out`, which may be `x`, with `relu(norm(x))`.
 
-    With `pooled_from`, `x` holds images of that size, and `out` gets them with every side halved.
+    With `pool`, `x` is `[images, *size, channels]`, and `out` gets its windows' averages.
     """
-    _launch(x, out, pooled_from)(x=x, out=out, scale=norm.scale, shift=norm.shift)
+    _launch(x, out, pool)(x=x, out=out, scale=norm.scale, shift=norm.shift)

@@ -118,6 +118,18 @@ def merge_sums(
     )
 
 
+def correction_pointers(norm: NormLike, sums: NormGradsLike) -> dict[str, Tensor | None]:
+    """The arguments of a kernel that finishes the gradient of `norm`'s input."""
+    return {
+        "mean": norm.mean,
+        "invstd": norm.invstd,
+        "scale": norm.scale,
+        "shift": norm.shift,
+        "grad_weight": sums.weight if norm.use_batch_stats else None,
+        "grad_bias": sums.bias if norm.use_batch_stats else None,
+    }
+
+
 @triton.jit
 def load_correction(
     mean: tl.tensor,

@@ -135,8 +135,8 @@ def strides(alignment: str = "ALIGN", /, **tensors: Tensor | None) -> dict[str, 
     return arguments | {alignment: gcd(8, *channels, *arguments.values())}
 
 
-def pooling(pooled_from: Size | None) -> dict[str, int]:
-    """Kernel arguments for 2x2 average pooling. `D` is 1 for images, and `H` too for signals."""
-    size = pooled_from or ()
-    D, H, W = (1, 1, 1, *size)[-3:]
-    return {"POOLED_AXES": len(size), "D": D, "H": H, "W": W}
+def pooling(x: Tensor, pool: Size) -> dict[str, int]:
+    """Kernel arguments for average pooling. `D` is 1 for images, and `H` too for signals."""
+    D, H, W = (1, 1, 1, *(x.shape[1:-1] if pool else ()))[-3:]
+    POOL_D, POOL_H, POOL_W = (1, 1, 1, *pool)[-3:]
+    return {"D": D, "H": H, "W": W, "POOL_D": POOL_D, "POOL_H": POOL_H, "POOL_W": POOL_W}

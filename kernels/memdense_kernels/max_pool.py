@@ -20,9 +20,9 @@ from .access import (
     tile_indices,
     within,
 )
-from .arithmetic import affine, narrow, relu, relu_backward
+from .arithmetic import affine, bn_relu_input_grad, narrow, relu
 from .bn_relu_backward import bn_relu_backward
-from .grad_sums import load_correction
+from .grad_sums import correction_pointers, load_correction
 from .launch import Kernel, Launch, as_matrix, per_layout, strides
 from .operands import NormGradsLike, NormLike
 from .tiles import tile_for
@@ -146,9 +146,7 @@ def max_pool_backward_kernel(
         total += tl.where(winner == own_tap[:, None], incoming, 0.0)
 
     tile = load_tile(x, x_stride, row, channel, inside, ALIGN)
-    result = relu_backward(total, affine(tile, scale, shift)) * scale[None, :]
-    if grad_weight is not None:
-        result -= affine(tile, slope, offset)
+    result = bn_relu_input_grad(total, tile, scale, shift, offset, slope, grad_weight is not None)
     store_tile(out, out_stride, row, channel, inside, result, ALIGN)
 
 
@@ -181,15 +179,5 @@ def bn_relu_max_pool_backward(
     bn_relu_max_pool(x, norm, window, winners, taps)
     # Only the winners have a gradient, so the norm's sums need no more than them.
     bn_relu_backward(grad, winners, norm, norm_grads)
-    _backward_launch(grad, taps, x, out, window)(
-        grad=grad,
-        taps=taps,
-        x=x,
-        out=out,
-        mean=norm.mean,
-        invstd=norm.invstd,
-        scale=norm.scale,
-        shift=norm.shift,
-        grad_weight=norm_grads.weight if norm.use_batch_stats else None,
-        grad_bias=norm_grads.bias if norm.use_batch_stats else None,
-    )
+    launch = _backward_launch(grad, taps, x, out, window)
+    launch(grad=grad, taps=taps, x=x, out=out, **correction_pointers(norm, norm_grads))

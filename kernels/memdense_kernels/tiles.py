@@ -31,6 +31,10 @@ def ceil_div(total: int, step: int) -> int:
     return -(-total // step)
 
 
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class Splits(NamedTuple):
     """How a reduction divides a `[rows, channels]` matrix."""
 
@@ -95,12 +99,13 @@ def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
 
 def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
     """None if no tile fits. A program holds the wgrad of all `out_channels` in registers."""
-    size = x.element_size()
-    aligned = (x.shape[1] | x.stride(0) | out_channels) % 4 == 0
+    tile_out = max(next_power_of_2(out_channels), 64)
+    if x.element_size() == 2:
+        if tile_out <= 128:
+            return Tile(32, 64, tile_out, warps=4, programs_per_sm=2)
+        return Tile(32, 64, tile_out, warps=4, programs_per_sm=2) if tile_out == 256 else None
     # float32 needs twice the room, and unaligned would get an 8-wide TF32 MMA, which has been
     # reported to fault. float64 comes here only in the interpreter.
-    if out_channels > 128 or (size == 4 and not (card.large_smem and aligned)):
-        return None
-    rows, stages = (32, 4) if card.large_smem and size == 2 else (16, 3)
-    # Narrow loads take more registers for their addresses.
-    return Tile(rows, 128 if aligned else 64, 64 if out_channels <= 64 else 128, stages=stages)
+    aligned = (x.shape[1] | x.stride(0) | out_channels) % 4 == 0
+    fits = x.element_size() == 8 or (card.large_smem and aligned)
+    return Tile(16, 128, tile_out) if fits and tile_out <= 128 else None

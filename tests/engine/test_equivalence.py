@@ -188,7 +188,7 @@ def test_backward_stops_at_the_first_trained_layer(target):
     model.requires_grad_(False).features.denseblock1.denselayer3.requires_grad_(True)
     with fused(target) as counts:
         step(model, target.images(2, 3, 16, 16), input_grad=False)
-    assert counts[target.backend, "bottleneck_backward"] == 1
+    assert counts[target.backend, "layer_backward"] == 1
 
 
 def test_statistics_are_measured_once_per_channel(target, ops, monkeypatch):

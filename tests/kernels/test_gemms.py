@@ -108,36 +108,25 @@ def test_forward(target, gemms, launched, shape, out_channels, dtype, keep):
 @pytest.mark.parametrize(("use_batch_stats", "trained"), [(True, True), (False, False)])
 def test_backward(target, gemms, launched, shape, out_channels, dtype, use_batch_stats, trained):
     x, _, stored, first = random_case(shape, dtype)
-    z, grad, _, second = random_case((shape[0], slice(0, out_channels), out_channels), dtype)
-    first, second = (norm._replace(use_batch_stats=use_batch_stats) for norm in (first, second))
+    grad = random_case((shape[0], slice(0, out_channels), out_channels), dtype)[1]
+    first = first._replace(use_batch_stats=use_batch_stats)
     conv_weight = random_conv_weight(out_channels, x, dtype)
 
     def run(ops, device, dtype, stored):
         (data, _), (values, buffer) = (in_buffer(t, shape, device, dtype) for t in (x, stored))
-        middle, incoming = (image(t.to(device, dtype, copy=True)) for t in (z, grad))
-        bn_convs = [
-            BnConv(
-                moved(norm, device, dtype),
-                NormGrads(*zero_vectors(t)),
-                conv_weight.to(device, dtype),
-                trained,
-            )
-            for norm, t in ((first, data), (second, middle))
-        ]
-        deferred = DeferredGrad.over(image(values))
-        wgrad = ops.bottleneck_backward(
-            incoming, middle, bn_convs[1], image(data), bn_convs[0], deferred
-        )
+        norm_grads, deferred = NormGrads(*zero_vectors(data)), DeferredGrad.over(image(values))
+        norm, weight = moved(first, device, dtype), conv_weight.to(device, dtype)
+        bn_conv, dz = BnConv(norm, norm_grads, weight, trained), image(grad.to(device, dtype))
+        wgrad = ops.bn_relu_conv_backward(dz, image(data), bn_conv, deferred)
         assert (wgrad is not None) == trained
-        sums = [*bn_convs[0].norm_grads, *bn_convs[1].norm_grads]
-        sums += [deferred.offset, deferred.slope] if use_batch_stats else []
+        sums = [*norm_grads, *([deferred.offset, deferred.slope] if use_batch_stats else [])]
         assert use_batch_stats or not (deferred.offset.any() or deferred.slope.any())
         return deferred, buffer, sums + ([wgrad] if trained else [])
 
     deferred, buffer, sums = run(gemms, target.device, dtype, stored)
     exact, _, exact_sums = run(TorchOps(), CPU.device, torch.float64, stored / deferred.dither)
     aligned = out_channels % 4 == shape[2] % 4 == 0
-    fits = out_channels <= 128 and (dtype != torch.float32 or (gemms.card.large_smem and aligned))
+    fits = dtype != torch.float32 or (out_channels <= 128 and gemms.card.large_smem and aligned)
     assert launched == ({"bn_relu_gemm_backward"} if fits else set())
     assert_rounded(deferred.values, exact.values * deferred.dither, 2, operand_type(dtype))
     # A lone sum can cancel to almost nothing, so all are measured together.

@@ -143,12 +143,19 @@ def as_images(matrix, size):
 
 
 @every_dtype
-@pytest.mark.parametrize("size", [(2, 2), (7, 5), (6, 9), (11,), (3, 4, 5), (4, 3, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("size", "pool"),
+    [
+        *((size, (2,) * len(size)) for size in [(2, 2), (7, 5), (11,), (3, 4, 5), (4, 3, 2)]),
+        *[((6, 9), (1, 2)), ((5, 4, 3), (2, 2, 1)), ((3, 5, 4), (1, 2, 2)), ((3, 2), (1, 1))],
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_average_pooling(target, ops, dtype, size, accumulate):
+def test_average_pooling(target, ops, dtype, size, pool, accumulate):
     shape = (3 * math.prod(size), slice(8, 28), 32)
     x, grad, stored, norm = random_case(shape, dtype)
-    grad = as_images(grad, size)[:, *[slice(1, None, 2)] * len(size)].contiguous()
+    grad = as_images(grad, size)[:, *(slice(step - 1, None, step) for step in pool)].contiguous()
 
     def run(ops, device, dtype, stored):
         views = (
@@ -164,9 +171,9 @@ def test_average_pooling(target, ops, dtype, size, accumulate):
             norm_grads,
             deferred,
             accumulate=accumulate,
-            pooled=True,
+            pool=pool,
         )
-        return ops.activate(images, on_device, dtype, pooled=True), deferred, norm_grads
+        return ops.activate(images, on_device, dtype, pool=pool), deferred, norm_grads
 
     average, deferred, norm_grads = run(ops, target.device, dtype, stored)
     exact = run(TorchOps(), CPU.device, torch.float64, stored / deferred.dither)

@@ -99,9 +99,9 @@ def test_the_tf32_kernels_that_are_timed_are_checked(target, monkeypatch, faulty
     if target.interpreted:
         monkeypatch.setattr("memdense.measure.compare._uses_tf32", lambda batch: True)
         monkeypatch.setattr("memdense.measure.compare._TIMING_ROUNDS", {"cpu": 1})
-    backward = GemmOps.bottleneck_backward
+    backward = GemmOps.bn_relu_conv_backward
     if faulty:
-        monkeypatch.setattr(GemmOps, "bottleneck_backward", lambda *a: 2 * backward(*a))
+        monkeypatch.setattr(GemmOps, "bn_relu_conv_backward", lambda *a, **k: 2 * backward(*a, **k))
         monkeypatch.setattr("memdense.measure.compare._MOST_DRAWS", 2)
     where = ["--device", target.device, "--backend", "triton", "--batch", 2, "--size", 8]
     differences = report(*QUICK, *where, exit_code=int(faulty))["differences"]

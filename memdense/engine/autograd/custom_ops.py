@@ -114,7 +114,7 @@ def _backward(
     masks: list[Tensor],
 ) -> list[Tensor]:
     spec = _decode(encoded)
-    grads = [grad] + [None] * (spec.schedule.outputs - 1)
+    grads = [grad, *[None] * (spec.schedule.outputs - 1)]
     saved = Saved(activations, stats, params, masks)
     results = spec.backward(spec.ops(grad.device), grads, saved, needed)
     # An operator's results may not share memory, and the norms' gradients, which come last, do.

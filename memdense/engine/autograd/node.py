@@ -45,6 +45,9 @@ def forward_and_track(
 class _GroupNode(torch.autograd.Function):
     """Every tensor goes through `save_for_backward`, so autograd checks it and frees it."""
 
+    # Newer versions of torch then hand over the gradients in a list, and keep no reference to them.
+    boxed_grads_call = True
+
     @staticmethod
     def forward(
         ctx: Any, group: FusedGroup, masks: Sequence[Tensor], x: Tensor, *params: Tensor
@@ -61,12 +64,13 @@ class _GroupNode(torch.autograd.Function):
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        grads = given[0] if isinstance(given[0], list) else list(given)
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         saved, needed = load_saved(ctx), needed_grads(ctx, first=2)
         saved = saved._replace(activations=[t.movedim(1, -1) for t in saved.activations])
-        grads = tuple(grad if grad is None else grad.movedim(1, -1) for grad in grads)
+        grads[:] = [grad if grad is None else grad.movedim(1, -1) for grad in grads]
         results: Sequence[Tensor | None]
         if needs_autograd(grads):
             results = _autograd_backward(ctx.spec, grads, saved, needed)

@@ -174,7 +174,8 @@ class CapturedRun:
             own = param_needs[-len(group.params) :]
             del param_needs[-len(group.params) :]
             needs_dx = x_needs or any(param_needs)
-            output_grads = [grad] + [None] * (group.spec.schedule.outputs - 1)
+            output_grads = [grad, *[None] * (group.spec.schedule.outputs - 1)]
+            del grad
             results = group.spec.backward(ops, output_grads, graphs.saved.pop(), [needs_dx, *own])
             pairs = zip(results[needs_dx:], compress(group.params, own), strict=True)
             grads[:0] = [result.to(param.dtype) for result, param in pairs]

@@ -12,12 +12,13 @@ from .operands import accumulator_dtype
 
 _aten = torch.ops.aten
 
-# Side and stride of a transition's average pooling.
-POOL = 2
+# The side, which is also the stride, of a transition's average pooling along each axis. Empty
+# where there is no pooling.
+Pool = tuple[int, ...]
 
 
-def pooled_size(sides: Sequence[int]) -> list[int]:
-    return [side // POOL for side in sides]
+def pooled_size(sides: Sequence[int], pool: Pool) -> list[int]:
+    return [side // step for side, step in zip(sides, pool, strict=True)] if pool else list(sides)
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
@@ -113,32 +114,32 @@ def conv_wgrad(
     return _convolve_backward(grad, x, conv_weight, window, (False, True))[1]
 
 
-def _taps(x: Tensor) -> list[Tensor]:
+def _taps(x: Tensor, pool: Pool) -> list[Tensor]:
     """A view for each place in the pooling's window. An odd side loses its last position."""
-    size = pooled_size(x.shape[1:-1])
-    axes = [[slice(start, side * POOL, POOL) for start in range(POOL)] for side in size]
+    pairs = zip(pooled_size(x.shape[1:-1], pool), pool, strict=True)
+    axes = [[slice(start, side * step, step) for start in range(step)] for side, step in pairs]
     return [x[:, *tap] for tap in product(*axes)]
 
 
-def average_pool(x: Tensor) -> Tensor:
+def average_pool(x: Tensor, pool: Pool) -> Tensor:
     if x.dim() == 4:
-        return _channels_last(F.avg_pool2d(_channels_first(x), POOL), x)
+        return _channels_last(F.avg_pool2d(_channels_first(x), pool), x)
     # torch's 3-D pooling would copy the channels to the front, and takes no 16-bit CPU tensors.
-    taps = _taps(x)
+    taps = _taps(x, pool)
     total = x.new_zeros(taps[0].shape, dtype=accumulator_dtype(x.dtype))
     for tap in taps:
         total.add_(tap, alpha=1 / len(taps))
     return total.to(x.dtype)
 
 
-def average_pool_backward(grad: Tensor, shape: Sequence[int]) -> Tensor:
+def average_pool_backward(grad: Tensor, shape: Sequence[int], pool: Pool) -> Tensor:
     out = grad.new_empty(shape)
     if out.dim() == 4:
-        steps = ([POOL, POOL], [POOL, POOL], [0, 0], False, True, None)
+        steps = (pool, pool, [0, 0], False, True, None)
         return _channels_last(
             _aten.avg_pool2d_backward(_channels_first(grad), _channels_first(out), *steps), out
         )
-    taps = _taps(out.zero_())
+    taps = _taps(out.zero_(), pool)
     for tap in taps:
         torch.div(grad, len(taps), out=tap)
     return out

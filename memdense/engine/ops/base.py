@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._utils.geometry import Window
 from . import aten
+from .aten import Pool
 from .batch_stats import sync_batch_stats
 from .chunks import Chunk, chunk_elements, cut_chunks
 from .operands import BnConv, DeferredGrad, Norm, NormGrads, accumulator_dtype, row_count
@@ -43,7 +44,7 @@ class Ops(ABC):
         deferred: DeferredGrad,
         *,
         accumulate: bool,
-        pooled: bool = False,
+        pool: Pool = (),
         activated: Tensor | None = None,
     ) -> None:
         """Take `grad` back through `activate`, adding to `norm_grads` and `deferred`.
@@ -67,7 +68,10 @@ class Ops(ABC):
     def bn_relu_grad(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
-        """Fill `out`, which may be `grad`, with the gradient of an `x` that only `norm` reads."""
+        """Fill `out`, which may be `grad`, with the gradient of an `x` that only `norm` reads.
+
+        `norm_grads` must start as zeros.
+        """
         deferred = DeferredGrad.over(out)
         self.bn_relu_backward(grad, x, norm, norm_grads, deferred, accumulate=False)
         self.finish_grad(deferred, x, out, norm)
@@ -86,13 +90,11 @@ class Ops(ABC):
             deferred = DeferredGrad(deferred.values, *sums)
         self.apply_bn_correction(deferred, x, out)
 
-    def activate(
-        self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pooled: bool = False
-    ) -> Tensor:
-        """`relu(norm(x))` as a new tensor, or if `pooled`, with every side halved."""
+    def activate(self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pool: Pool = ()) -> Tensor:
+        """`relu(norm(x))` as a new tensor, averaged over any `pool`."""
         out = x.new_empty(*x.shape, dtype=dtype)
         self.bn_relu(x, norm, out)
-        return aten.average_pool(out) if pooled else out
+        return aten.average_pool(out, pool) if pool else out
 
     def bn_relu_max_pool(self, x: Tensor, norm: Norm, window: Window) -> Tensor:
         """`max_pool(relu(norm(x)))`. `x` may be overwritten."""
@@ -113,6 +115,16 @@ class Ops(ABC):
     def convolve(self, x: Tensor, conv_weight: Tensor) -> Tensor:
         return aten.convolve(x, conv_weight)
 
+    def convolve_into(
+        self, x: Tensor, conv_weight: Tensor, out: Tensor, norm: Norm | None, known: Norm | None
+    ) -> None:
+        """Convolve into `out`, a buffer's slice, and take its `batch_stats` for any `norm`."""
+        y = aten.convolve(x, conv_weight)
+        if norm:
+            self.batch_stats(norm, y, known, copy=out)
+        else:
+            out.copy_(y)
+
     def conv_backward(
         self, grad: Tensor, x: Tensor, conv_weight: Tensor, needs_wgrad: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -122,26 +134,26 @@ class Ops(ABC):
         """How to divide a batch in inference, when its largest activation has `elements`."""
         return [slice(None)]
 
-    def chunks(self, x: Tensor, conv_weight: Tensor, *, pooled: bool) -> list[Chunk]:
-        return cut_chunks(x, conv_weight, aten.POOL if pooled else 1, chunk_elements(x))
+    def chunks(self, x: Tensor, conv_weight: Tensor, pool: Pool) -> list[Chunk]:
+        return cut_chunks(x, conv_weight, pool[0] if pool else 1, chunk_elements(x))
 
     def bn_relu_conv(
-        self, x: Tensor, norm: Norm, conv_weight: Tensor, *, pooled: bool = False
+        self, x: Tensor, norm: Norm, conv_weight: Tensor, *, pool: Pool = ()
     ) -> Tensor:
         """`conv(relu(norm(x)))`, without ever holding all of the ReLU's output.
 
-        `pooled` averages before the convolution, which for a 1x1 is the same as after it.
+        `pool` averages before the convolution, which for a 1x1 is the same as after it.
         """
 
         def convolved(chunk: Tensor) -> Tensor:
             return self.convolve(
-                self.activate(chunk, norm, conv_weight.dtype, pooled=pooled), conv_weight
+                self.activate(chunk, norm, conv_weight.dtype, pool=pool), conv_weight
             )
 
-        chunks = self.chunks(x, conv_weight, pooled=pooled)
+        chunks = self.chunks(x, conv_weight, pool)
         if len(chunks) == 1:
             return convolved(x)
-        positions = aten.pooled_size(x.shape[1:-1]) if pooled else x.shape[1:-1]
+        positions = aten.pooled_size(x.shape[1:-1], pool)
         out = conv_weight.new_empty(x.shape[0], *positions, conv_weight.shape[0])
         for chunk in chunks:
             out[chunk.target] = convolved(x[chunk.source])
@@ -155,13 +167,13 @@ class Ops(ABC):
         deferred: DeferredGrad,
         *,
         accumulate: bool = True,
-        pooled: bool = False,
+        pool: Pool = (),
     ) -> Tensor | None:
         """Take `grad` back through `bn_relu_conv`, and return wgrad if it is needed."""
         norm, norm_grads, conv_weight, needs_wgrad = bn_conv
 
         def backward(grad: Tensor, x: Tensor, deferred: DeferredGrad) -> Tensor | None:
-            activated = self.activate(x, norm, conv_weight.dtype, pooled=pooled)
+            activated = self.activate(x, norm, conv_weight.dtype, pool=pool)
             grad, wgrad = self.conv_backward(grad, activated, conv_weight, needs_wgrad)
             self.bn_relu_backward(
                 grad,
@@ -170,12 +182,12 @@ class Ops(ABC):
                 norm_grads,
                 deferred,
                 accumulate=accumulate,
-                pooled=pooled,
+                pool=pool,
                 activated=activated,
             )
             return wgrad
 
-        chunks = self.chunks(x, conv_weight, pooled=pooled)
+        chunks = self.chunks(x, conv_weight, pool)
         if len(chunks) == 1:
             return backward(grad, x, deferred)
         total = None
@@ -209,22 +221,45 @@ class Ops(ABC):
         self.bn_relu(z, second, out=z)
         return z, None
 
-    def bottleneck_backward(
+    def layer_backward(
         self,
-        grad: Tensor,
-        z: Tensor,
-        second: BnConv,
+        grads: list[Tensor],
         x: Tensor,
+        z: Tensor | None,
         first: BnConv,
+        last: BnConv,
         deferred: DeferredGrad,
-    ) -> Tensor | None:
-        """Take `grad` back through `bottleneck`, and return the 1x1's wgrad.
+        *,
+        at_peak: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Take a gradient back through a layer with a bottleneck, and return both wgrads.
 
-        `grad` may be overwritten. A caller that holds no reference to `z` lets it be freed early.
+        It is the one item of `grads`, and is taken out so that it can be freed early. `z` is the
+        bottleneck's output if that was kept. `at_peak` says that memory counts for more than time.
         """
-        self.bn_relu_grad(grad, z, second.norm, second.norm_grads, out=grad)
-        del z
-        return self.bn_relu_conv_backward(grad, x, first, deferred)
+        dz, wgrad = self.bottleneck_grad(grads.pop(), x, z, first, last)
+        return self.bn_relu_conv_backward(dz, x, first, deferred), wgrad
+
+    def bottleneck_grad(
+        self, grad: Tensor, x: Tensor, z: Tensor | None, first: BnConv, last: BnConv
+    ) -> tuple[Tensor, Tensor | None]:
+        """The finished gradient of the bottleneck's output `z`, and the 3x3's wgrad."""
+        conv_weight = last.conv_weight
+        if z is not None:
+            activated = self.activate(z, last.norm, z.dtype) if last.needs_wgrad else z
+            dz, wgrad = self.conv_backward(grad, activated, conv_weight, last.needs_wgrad)
+            del activated
+        else:
+            activated, z = self.bottleneck(
+                x, first.norm, first.conv_weight, last.norm, compute_stats=False, keep=True
+            )
+            assert z is not None
+            # This is the peak of a step, so the 3x3's input is freed before dgrad is allocated.
+            wgrad = aten.conv_wgrad(grad, activated, conv_weight) if last.needs_wgrad else None
+            del activated
+            dz = self.conv_backward(grad, z, conv_weight, needs_wgrad=False)[0]
+        self.bn_relu_grad(dz, z, last.norm, last.norm_grads, out=dz)
+        return dz, wgrad
 
     def gemm_variants(self) -> list["Ops"]:
         """For the self-check: ops that between them use every GEMM tile on a tiny input."""

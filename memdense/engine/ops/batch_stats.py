@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .operands import Norm, row_count
+from .operands import Norm, NormGrads, row_count
 
 
 def merge_stats(
@@ -35,3 +35,10 @@ def sync_batch_stats(norm: Norm, x: Tensor, known: Norm | None = None) -> None:
     means, variances, counts = everyone.unbind(1)
     merge_stats(means, variances, counts / counts.sum(0), mean, var)
     fill_scale_shift(norm)
+
+
+def correcting_sums(norm: Norm, norm_grads: NormGrads, x: Tensor) -> NormGrads:
+    """The sums that, divided by the rows of `x`, correct its gradient for the batch stats."""
+    if norm.sync and norm.use_batch_stats:
+        return NormGrads(*norm.sync.share_of_sums(row_count(x), *norm_grads))
+    return norm_grads

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..._utils.torch_private import has_saved_tensor_hooks
-from ..ops.aten import POOL
 from ..schedules.block import BlockSchedule
 from .group import FusedGroup
 
@@ -94,7 +93,7 @@ def _footprints(blocks: Sequence[tuple[FusedGroup, BlockSchedule]]) -> list[_Foo
         working = buffer + 2 * max(bottlenecks) + growth
         gradients = sum(w.numel() * w.dtype.itemsize for w in conv_weights if w.requires_grad)
         footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks))
-        share = share / POOL ** (len(group.input.shape) - 2) if block.transition else share
+        share /= prod(block.pool)
     return footprints
 
 

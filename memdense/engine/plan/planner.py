@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._utils.dimensions import KINDS
 from ..._utils.geometry import Window, window_of
-from ..ops.aten import POOL
+from ..ops.aten import Pool, pooled_size
 from ..ops.backends.select import Backend
 from ..schedules.base import TensorSpec
 from ..schedules.block import BlockSchedule, LayerSpec
@@ -170,15 +170,16 @@ def _read_stem(reader: Reader, segment: Segment) -> FusedGroup:
 
 def _plan_block(reader: Reader, segments: Sequence[Segment]) -> GroupPlan:
     layers: list[LayerSpec] = []
-    in_channels, transition = reader.x.shape[-1], False
+    in_channels = reader.x.shape[-1]
+    pool: Pool = ()  # Empty until a transition has been read.
     for segment in segments:
         same_block = segment.role == "layer" and not (layers and segment.opens_block)
-        if transition or segment.reason or not (same_block or segment.role == "transition"):
+        if pool or segment.reason or not (same_block or segment.role == "transition"):
             break
         try:
             _start(reader, segment)
-            if transition := segment.role == "transition":
-                _read_transition(reader, in_channels)
+            if segment.role == "transition":
+                pool = _read_transition(reader, in_channels)
             else:
                 layers.append(_read_layer(reader, segment, in_channels))
                 in_channels = layers[-1].stop
@@ -186,15 +187,15 @@ def _plan_block(reader: Reader, segments: Sequence[Segment]) -> GroupPlan:
             # The reader holds some of this segment's tensors, so those before it are read again.
             before = _plan_block(Reader(reader.x, reader.dtype), segments[: len(layers)])
             return GroupPlan(before.group, before.length, refusal.args[0].under(segment.prefix))
-    if not (layers or transition):
+    if not (layers or pool):
         return GroupPlan(None, 0)
     schedule = (
-        BlockSchedule(tuple(layers), transition, keep_from=len(layers))
+        BlockSchedule(tuple(layers), pool, keep_from=len(layers))
         if layers
-        else TransitionSchedule()
+        else TransitionSchedule(pool)
     )
     group = reader.group(schedule, segments[0].options.backend)
-    return GroupPlan(group, len(layers) + int(transition))
+    return GroupPlan(group, len(layers) + (1 if pool else 0))
 
 
 def _read_layer(reader: Reader, segment: Segment, in_channels: int) -> LayerSpec:
@@ -212,15 +213,18 @@ def _read_layer(reader: Reader, segment: Segment, in_channels: int) -> LayerSpec
     return LayerSpec(first, last, start, start + channels, rate, axes is not None)
 
 
-def _read_transition(reader: Reader, in_channels: int) -> None:
+def _read_transition(reader: Reader, in_channels: int) -> Pool:
     axes = reader.axes
     reader.bn_relu(in_channels)
     size = tuple(reader.size_keeping_conv(in_channels))[2:]
     reader.require(prod(size) == 1, "is not 1x1")
     pool = reader.take(KINDS[axes].avg_pool)
-    halving = Window((POOL,) * axes, (POOL,) * axes, (0,) * axes, (1,) * axes)
+    window = window_of(pool, pool.kernel_size, axes)
+    tiling = window == Window(window.size, window.size, (0,) * axes, (1,) * axes)
     usual = not pool.ceil_mode and getattr(pool, "divisor_override", None) is None
-    halves = usual and window_of(pool, pool.kernel_size, axes) == halving
-    reader.require(halves, "does not average pairs along each axis")
+    pairs = usual and tiling and all(side in (1, 2) for side in window.size)
+    reader.require(pairs, "does not average pairs, or single positions, along each axis")
     reader.finish()
-    require(all(side >= POOL for side in reader.x.shape[1:-1]), "the input", "is too small to pool")
+    sides = pooled_size(reader.x.shape[1:-1], window.size)
+    require(all(side > 0 for side in sides), "the input", "is too small to pool")
+    return window.size

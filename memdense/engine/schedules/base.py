@@ -94,12 +94,15 @@ class Schedule(Protocol):
     def backward(
         self,
         ops: Ops,
-        grads: Sequence[Tensor | None],
+        grads: list[Tensor | None],
         saved: Sequence[Tensor],
         operands: Operands,
         out: Gradients,
     ) -> Tensor | None:
-        """Fill `out` and return the input's gradient. `grads` and `saved` are not written to."""
+        """Fill `out` and return the input's gradient.
+
+        No tensor of `grads` or `saved` is written to, but `grads` may be emptied to free memory.
+        """
 
     def saved_input(self, saved: Sequence[Tensor]) -> Tensor:
         """The input of the forward pass, found again among the saved activations."""

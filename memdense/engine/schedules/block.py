@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..ops import aten
 from ..ops.base import Ops
-from ..ops.operands import BnConv, DeferredGrad, Norm
+from ..ops.operands import DeferredGrad, Norm
 from .base import Gradients, Operands, TensorSpec, differentiable_bn
 from .transition import TransitionSchedule
 
@@ -50,18 +50,26 @@ class _BlockBuffer:
         self._ops, self._filled = ops, 0
         self._measured: Norm | None = None
 
-    def append(self, new: Tensor, reader: Norm | None) -> Tensor:
-        """Add `new`, fill the stats of the norm that reads it next, and return the filled part."""
-        start, stop = self._filled, self._filled + new.shape[-1]
+    def append(self, new: Tensor, reader: Norm | None, conv_weight: Tensor | None = None) -> Tensor:
+        """Add `new`, or its convolution, and fill the stats of the norm that reads it next.
+
+        Returns the filled part.
+        """
+        start = self._filled
+        stop = start + (new.shape[-1] if conv_weight is None else conv_weight.shape[0])
         target, known = self.tensor[..., start:stop], self._measured
         measured = known.channels if known else 0
         norm = reader if reader and reader.use_batch_stats else None
-        if norm and measured == start and new.is_contiguous():
-            self._ops.batch_stats(norm, new, known, copy=target)
+        # After a norm in eval mode, earlier channels lack their stats too.
+        in_passing = norm if measured == start and new.is_contiguous() else None
+        if conv_weight is not None:
+            self._ops.convolve_into(new, conv_weight, target, in_passing, known)
+        elif in_passing:
+            self._ops.batch_stats(in_passing, new, known, copy=target)
         else:
             target.copy_(new)
-            if norm:
-                self._ops.batch_stats(norm, self.tensor[..., measured:stop], known)
+        if norm and not in_passing:
+            self._ops.batch_stats(norm, self.tensor[..., measured:stop], known)
         self._filled, self._measured = stop, norm or known
         return self.tensor[..., :stop]
 
@@ -74,13 +82,18 @@ class BlockSchedule:
     """
 
     layers: tuple[LayerSpec, ...]
-    transition: bool
+    pool: aten.Pool  # The transition's. Empty if there is none.
     keep_from: int  # This layer and those after it keep their bottleneck's output.
+    at_peak: bool = False  # Whether its backward pass is where the step needs most memory.
 
     @classmethod
     def from_json(cls, *fields: Any) -> Self:
-        layers, *others = fields
-        return cls(tuple(map(LayerSpec._make, layers)), *others)
+        layers, pool, *others = fields
+        return cls(tuple(map(LayerSpec._make, layers)), tuple(pool), *others)
+
+    @property
+    def transition(self) -> bool:
+        return len(self.pool) > 0
 
     @property
     def outputs(self) -> int:
@@ -100,7 +113,7 @@ class BlockSchedule:
         images, *size, _ = x.shape
         results = [x.like([images, *size, self.out_channels])]
         if self.transition:
-            results[:0] = TransitionSchedule().results(x, conv_weights, dtype)
+            results[:0] = TransitionSchedule(self.pool).results(x, conv_weights, dtype)
         kept = [layer for layer in self.layers[self.keep_from :] if layer.bottleneck]
         return results + [
             x.like([images, *size, conv_weights[k.first].shape[0]], dtype) for k in kept
@@ -136,17 +149,18 @@ class BlockSchedule:
                 )
                 if z is not None:
                     bottlenecks.append(z)
-                y = aten.convolve(y, conv_weights[last])
             else:
                 y = ops.bn_relu_conv(inputs, norms[first], conv_weights[first])
+            conv_weight = conv_weights[last] if layer.bottleneck else None
             if layer.drop_rate:
-                layer.drop(y, next(masks))
-            inputs = buffer.append(y, readers[last + 1])
+                y = y if conv_weight is None else aten.convolve(y, conv_weight)
+                y, conv_weight = layer.drop(y, next(masks)), None
+            inputs = buffer.append(y, readers[last + 1], conv_weight)
             del y
 
         results = [buffer.tensor, *bottlenecks]
         if self.transition:
-            results.insert(0, ops.bn_relu_conv(inputs, norms[-1], conv_weights[-1], pooled=True))
+            results.insert(0, ops.bn_relu_conv(inputs, norms[-1], conv_weights[-1], pool=self.pool))
         return results
 
     def to_save(self, x: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -155,7 +169,7 @@ class BlockSchedule:
     def backward(
         self,
         ops: Ops,
-        grads: Sequence[Tensor | None],
+        grads: list[Tensor | None],
         saved: Sequence[Tensor],
         operands: Operands,
         out: Gradients,
@@ -175,8 +189,10 @@ class BlockSchedule:
                 bn_convs[-1],
                 deferred,
                 accumulate=buffer_grad is not None,
-                pooled=True,
+                pool=self.pool,
             )
+        del buffer_grad
+        grads.clear()
 
         reader = max(operands.norms, key=lambda norm: norm.use_batch_stats)
 
@@ -203,16 +219,11 @@ class BlockSchedule:
                 )
                 continue
 
-            if number >= self.keep_from:
-                grad, out.wgrads[layer.last] = _through_kept(ops, grad, bottlenecks[-1], last)
-            else:
-                grad, out.wgrads[layer.last] = _through_recomputed(
-                    ops, grad, inputs, first, last, bottlenecks
-                )
-            out.wgrads[layer.first] = ops.bottleneck_backward(
-                grad, bottlenecks.pop(), last, inputs, first, inputs_grad
-            )
+            z, own = bottlenecks.pop() if number >= self.keep_from else None, [grad]
             del grad
+            out.wgrads[layer.first], out.wgrads[layer.last] = ops.layer_backward(
+                own, inputs, z, first, last, inputs_grad, at_peak=self.at_peak
+            )
         return finished(slice(self.in_channels)) if out.needs_dx else None
 
     def saved_input(self, saved: Sequence[Tensor]) -> Tensor:
@@ -230,25 +241,8 @@ class BlockSchedule:
             if layer.bottleneck:
                 y = bn_relu_conv(y, layer.last)
             x = torch.cat([x, layer.drop(y, next(masks)) if layer.drop_rate else y], -1)
-        return (*TransitionSchedule().differentiable(x, operands), x) if self.transition else (x,)
-
-
-def _through_kept(ops: Ops, grad: Tensor, z: Tensor, last: BnConv) -> tuple[Tensor, Tensor | None]:
-    """dgrad and wgrad of a layer's 3x3, given its bottleneck `z`."""
-    activated = ops.activate(z, last.norm, z.dtype) if last.needs_wgrad else z
-    return ops.conv_backward(grad, activated, last.conv_weight, last.needs_wgrad)
-
-
-def _through_recomputed(
-    ops: Ops, grad: Tensor, x: Tensor, first: BnConv, last: BnConv, bottlenecks: list[Tensor]
-) -> tuple[Tensor, Tensor | None]:
-    """The same from the layer's input `x`. The bottleneck is left on `bottlenecks`."""
-    activated, z = ops.bottleneck(
-        x, first.norm, first.conv_weight, last.norm, compute_stats=False, keep=True
-    )
-    assert z is not None
-    bottlenecks.append(z)
-    # This is the peak of a step, so the 3x3's input is freed before dgrad is allocated.
-    wgrad = aten.conv_wgrad(grad, activated, last.conv_weight) if last.needs_wgrad else None
-    del activated
-    return ops.conv_backward(grad, z, last.conv_weight, needs_wgrad=False)[0], wgrad
+        return (
+            (*TransitionSchedule(self.pool).differentiable(x, operands), x)
+            if self.transition
+            else (x,)
+        )

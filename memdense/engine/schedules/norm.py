@@ -36,7 +36,7 @@ class NormSchedule(SavesInput):
     def backward(
         self,
         ops: Ops,
-        grads: Sequence[Tensor | None],
+        grads: list[Tensor | None],
         saved: Sequence[Tensor],
         operands: Operands,
         out: Gradients,

@@ -115,12 +115,12 @@ class GroupSpec(NamedTuple):
         return output
 
     def backward(
-        self, ops: Ops, grads: Sequence[Tensor | None], saved: Saved, needed: Sequence[bool]
+        self, ops: Ops, grads: list[Tensor | None], saved: Saved, needed: Sequence[bool]
     ) -> list[Tensor]:
         """The `needed` ones among the gradients of the input and of `params`.
 
         A wgrad has its conv weight's type and layout. The norms' gradients have the stats' type,
-        and are views of one tensor.
+        and are views of one tensor. `grads` may be emptied.
         """
         conv_weights = self.split(saved.params)[0]
         needs_wgrad, needs_dweight, needs_dbias = self.split(needed[1:])

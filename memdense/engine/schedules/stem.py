@@ -59,7 +59,7 @@ class StemSchedule(SavesInput):
     def backward(
         self,
         ops: Ops,
-        grads: Sequence[Tensor | None],
+        grads: list[Tensor | None],
         saved: Sequence[Tensor],
         operands: Operands,
         out: Gradients,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,11 +16,19 @@ from .base import Gradients, Operands, SavesInput, TensorSpec, differentiable_bn
 
 @dataclass(frozen=True)
 class TransitionSchedule(SavesInput):
+    pool: aten.Pool
+
+    @classmethod
+    def from_json(cls, *fields: Any) -> Self:
+        return cls(*map(tuple, fields))
+
     def results(
         self, x: TensorSpec, conv_weights: Sequence[Tensor], dtype: torch.dtype
     ) -> list[TensorSpec]:
         images, *size, _ = x.shape
-        return [x.like([images, *aten.pooled_size(size), conv_weights[-1].shape[0]], dtype)]
+        return [
+            x.like([images, *aten.pooled_size(size, self.pool), conv_weights[-1].shape[0]], dtype)
+        ]
 
     def rows(self, x: TensorSpec) -> int:
         return prod(x.shape[:-1])
@@ -29,12 +38,12 @@ class TransitionSchedule(SavesInput):
         x = aten.pack(x)
         if norm.use_batch_stats:
             ops.batch_stats(norm, x)
-        return [ops.bn_relu_conv(x, norm, conv_weight, pooled=True)]
+        return [ops.bn_relu_conv(x, norm, conv_weight, pool=self.pool)]
 
     def backward(
         self,
         ops: Ops,
-        grads: Sequence[Tensor | None],
+        grads: list[Tensor | None],
         saved: Sequence[Tensor],
         operands: Operands,
         out: Gradients,
@@ -43,7 +52,7 @@ class TransitionSchedule(SavesInput):
         x, (bn_conv,) = aten.pack(saved[0]), out.bn_convs(operands)
         deferred = DeferredGrad.over(torch.empty_like(x))
         out.wgrads[0] = ops.bn_relu_conv_backward(
-            aten.pack(grads[0]), x, bn_conv, deferred, accumulate=False, pooled=True
+            aten.pack(grads[0]), x, bn_conv, deferred, accumulate=False, pool=self.pool
         )
         if not out.needs_dx:
             return None
@@ -51,8 +60,6 @@ class TransitionSchedule(SavesInput):
         return deferred.values
 
     def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
-        conv_weight, activated = (
-            operands.conv_weights[-1],
-            differentiable_bn(x, operands.norms[-1]).relu(),
-        )
-        return (aten.average_pool(aten.convolve(activated.to(conv_weight.dtype), conv_weight)),)
+        conv_weight = operands.conv_weights[-1]
+        activated = differentiable_bn(x, operands.norms[-1]).relu().to(conv_weight.dtype)
+        return (aten.average_pool(aten.convolve(activated, conv_weight), self.pool),)

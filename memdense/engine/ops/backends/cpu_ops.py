@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...._utils.torch_private import onednn_linear
 from .. import aten
+from ..aten import Pool
 from ..chunks import even_cuts, tile_elements
 from ..operands import DeferredGrad, Norm, NormGrads, as_rows, row_count
 from .torch_ops import TorchOps, add_sums, relu_backward, row_tiles
@@ -60,11 +61,9 @@ class CpuOps(TorchOps):
             wgrad = aten.conv_wgrad(grad, x, conv_weight)
         return _gemm(grad, conv_weight.flatten(1).t()), wgrad
 
-    def activate(
-        self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pooled: bool = False
-    ) -> Tensor:
-        if pooled or not x.dtype == dtype == norm.scale.dtype or x.numel() > tile_elements(x):
-            return super().activate(x, norm, dtype, pooled=pooled)
+    def activate(self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pool: Pool = ()) -> Tensor:
+        if pool or not x.dtype == dtype == norm.scale.dtype or x.numel() > tile_elements(x):
+            return super().activate(x, norm, dtype, pool=pool)
         return torch.addcmul(norm.shift, x, norm.scale).relu_()
 
     def bn_relu(self, x: Tensor, norm: Norm, out: Tensor) -> None:
@@ -88,11 +87,11 @@ class CpuOps(TorchOps):
         deferred: DeferredGrad,
         *,
         accumulate: bool,
-        pooled: bool = False,
+        pool: Pool = (),
         activated: Tensor | None = None,
     ) -> None:
-        if pooled:
-            grad, activated = aten.average_pool_backward(grad, x.shape), None
+        if pool:
+            grad, activated = aten.average_pool_backward(grad, x.shape, pool), None
         if x.element_size() > 2:
             return super().bn_relu_backward(
                 grad, x, norm, norm_grads, deferred, accumulate=accumulate, activated=activated

@@ -7,15 +7,23 @@ from torch import Tensor
 
 import memdense_kernels as kernels
 
+from ..aten import Pool
 from ..base import Ops
 from ..batch_stats import sync_batch_stats
-from ..operands import BnConv, DeferredGrad, Norm, NormGrads, accumulator_dtype, row_count
+from ..operands import BnConv, DeferredGrad, Norm, accumulator_dtype
 from .triton_ops import TritonOps
 
 
 def _is_gemm(x: Tensor, conv_weight: Tensor) -> bool:
     # A float32 buffer under autocast would need twice the tiles' room.
     return conv_weight.shape[2:].numel() == 1 and x.dtype == conv_weight.dtype
+
+
+def _empty_wgrad(bn_conv: BnConv) -> Tensor | None:
+    if not bn_conv.needs_wgrad:
+        return None
+    conv_weight = bn_conv.conv_weight
+    return torch.empty_like(conv_weight, dtype=accumulator_dtype(conv_weight.dtype))
 
 
 @dataclass(frozen=True)
@@ -56,38 +64,24 @@ class GemmOps(TritonOps):
             kernels.bn_relu(stored, second, activated)
         return activated, z
 
-    def bottleneck_backward(
+    def bn_relu_conv_backward(
         self,
         grad: Tensor,
-        z: Tensor,
-        second: BnConv,
         x: Tensor,
-        first: BnConv,
+        bn_conv: BnConv,
         deferred: DeferredGrad,
+        *,
+        accumulate: bool = True,
+        pool: Pool = (),
     ) -> Tensor | None:
-        conv_weight = first.conv_weight
-        fused = _is_gemm(x, conv_weight)
+        norm, norm_grads, conv_weight, _ = bn_conv
+        fused = accumulate and not pool and _is_gemm(x, conv_weight)
         if not (fused and kernels.has_gemm_backward(self.card, x, conv_weight.shape[0])):
-            # Not through `super()`: this frame would keep `z` alive.
-            self.bn_relu_grad(grad, z, second.norm, second.norm_grads, out=grad)
-            del z
-            return self.bn_relu_conv_backward(grad, x, first, deferred)
-        wgrad = None
-        if first.needs_wgrad:
-            wgrad = torch.empty_like(conv_weight, dtype=accumulator_dtype(conv_weight.dtype))
-        kernels.bn_relu_backward(grad, z, second.norm, second.norm_grads)
-        sums, sync = second.norm_grads, second.norm.sync
-        if sync and second.norm.use_batch_stats:
-            sums = NormGrads(*sync.share_of_sums(row_count(z), *sums))
+            return super().bn_relu_conv_backward(
+                grad, x, bn_conv, deferred, accumulate=accumulate, pool=pool
+            )
+        wgrad = _empty_wgrad(bn_conv)
         kernels.bn_relu_gemm_backward(
-            self.card,
-            grad,
-            z,
-            (second.norm, sums),
-            x,
-            (first.norm, first.norm_grads),
-            conv_weight,
-            deferred=deferred,
-            wgrad=wgrad,
+            self.card, grad, x, norm, norm_grads, conv_weight, deferred=deferred, wgrad=wgrad
         )
         return wgrad

@@ -12,6 +12,7 @@ from .torch_ops import TorchOps
 _POSITIONS, _CHANNELS = (3, 15, 13), 80
 # Channels in and out, which between them take every shape of tile. The first is DenseNet-121's.
 _GEMM_SHAPES = ((_CHANNELS, 128), (36, 48), (70, 48))
+_POOL = (2, 2)
 _STEM_POOLING = Window((3, 3), (2, 2), (1, 1), (1, 1))
 
 
@@ -77,15 +78,15 @@ def _exercise_norms(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
         "copy": copy,
     }
     results["output"] = ops.activate(x, norm, x.dtype)
-    results["average"] = average = ops.activate(x, norm, x.dtype, pooled=True)
+    results["average"] = average = ops.activate(x, norm, x.dtype, pool=_POOL)
     results["maximum"] = maximum = ops.bn_relu_max_pool(x.clone(), norm, _STEM_POOLING)
-    for grad, pooled in ((samples.dense(*average.shape), True), (samples.buffer_slice(), False)):
-        ops.bn_relu_backward(
-            grad, x, norm, norm_grads, deferred, accumulate=not pooled, pooled=pooled
-        )
+    for grad, pool in ((samples.dense(*average.shape), _POOL), (samples.buffer_slice(), ())):
+        ops.bn_relu_backward(grad, x, norm, norm_grads, deferred, accumulate=not pool, pool=pool)
     results |= {"weight gradient": norm_grads.weight, "bias gradient": norm_grads.bias}
     ops.apply_bn_correction(deferred, x, out=deferred.values)
     results["input gradient"] = deferred.values
+    results["finished gradient"] = grad = samples.dense(*x.shape)
+    ops.bn_relu_grad(grad, x, norm, NormGrads(*zero_vectors(x)), out=grad)
     results["gradient of the maximum"] = ops.bn_relu_max_pool_grad(
         samples.dense(*maximum.shape), x.clone(), norm, NormGrads(*zero_vectors(x)), _STEM_POOLING
     )
@@ -115,11 +116,10 @@ def _exercise_gemm(
         x, first, conv_weight, second, compute_stats=False, keep=True
     )
 
-    grad, z = samples.dense(2, *_POSITIONS, out_channels)
+    grad = samples.dense(*_POSITIONS, out_channels)
     deferred = DeferredGrad.over(samples.buffer_slice(channels))
     bn_conv = BnConv(first, NormGrads(*zero_vectors(x)), conv_weight, True)
-    last = BnConv(second, NormGrads(*zero_vectors(z)), conv_weight, False)
-    wgrad = ops.bottleneck_backward(grad, z, last, x, bn_conv, deferred)
+    wgrad = ops.bn_relu_conv_backward(grad, x, bn_conv, deferred)
     assert stored_z is not None and wgrad is not None
     return {
         "GEMM": stored_z,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import aten
+from ..aten import Pool
 from ..base import Ops
 from ..batch_stats import fill_scale_shift, merge_stats
 from ..chunks import even_cuts, tile_elements
@@ -126,11 +127,11 @@ class TorchOps(Ops):
         deferred: DeferredGrad,
         *,
         accumulate: bool,
-        pooled: bool = False,
+        pool: Pool = (),
         activated: Tensor | None = None,
     ) -> None:
-        if pooled:
-            grad, activated = aten.average_pool_backward(grad, x.shape), None
+        if pool:
+            grad, activated = aten.average_pool_backward(grad, x.shape, pool), None
         if activated is not None and activated.dtype != norm.scale.dtype:
             activated = None
         stored_scale = norm.scale if deferred.dither == 1 else norm.scale * deferred.dither

@@ -1,6 +1,7 @@
 """The ops as Triton kernels, beside cuDNN's convolutions. Importing this imports Triton."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ import memdense_kernels as kernels
 
 from ...._utils.geometry import Window
 from .. import aten
+from ..aten import Pool
 from ..base import Ops
+from ..batch_stats import correcting_sums
 from ..chunks import Chunk, chunk_elements, cut_chunks
 from ..operands import DeferredGrad, Norm, NormGrads
 from . import weight_casts
@@ -50,7 +53,7 @@ class TritonOps(Ops):
         deferred: DeferredGrad,
         *,
         accumulate: bool,
-        pooled: bool = False,
+        pool: Pool = (),
         activated: Tensor | None = None,
     ) -> None:
         kernels.bn_relu_backward(
@@ -60,20 +63,24 @@ class TritonOps(Ops):
             norm_grads,
             deferred,
             accumulate=accumulate,
-            pooled_from=x.shape[1:-1] if pooled else None,
+            pool=pool,
         )
+
+    def bn_relu_grad(
+        self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
+    ) -> None:
+        kernels.bn_relu_backward(grad, x, norm, norm_grads)
+        kernels.bn_relu_grad(grad, x, norm, correcting_sums(norm, norm_grads, x), out)
 
     def apply_bn_correction(self, deferred: DeferredGrad, x: Tensor, out: Tensor) -> None:
         kernels.apply_bn_correction(deferred, x, out)
 
-    def activate(
-        self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pooled: bool = False
-    ) -> Tensor:
-        if not pooled:
+    def activate(self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pool: Pool = ()) -> Tensor:
+        if not pool:
             return super().activate(x, norm, dtype)
         images, *size, channels = x.shape
-        out = x.new_empty((images, *aten.pooled_size(size), channels), dtype=dtype)
-        kernels.bn_relu(x, norm, out, pooled_from=tuple(size))
+        out = x.new_empty((images, *aten.pooled_size(size, pool), channels), dtype=dtype)
+        kernels.bn_relu(x, norm, out, pool=pool)
         return out
 
     def bn_relu_max_pool(self, x: Tensor, norm: Norm, window: Window) -> Tensor:
@@ -91,10 +98,9 @@ class TritonOps(Ops):
         kernels.bn_relu_max_pool_backward(grad, x, norm, norm_grads, pooling, x)
         return x
 
-    def chunks(self, x: Tensor, conv_weight: Tensor, *, pooled: bool) -> list[Chunk]:
+    def chunks(self, x: Tensor, conv_weight: Tensor, pool: Pool) -> list[Chunk]:
         # These kernels pool as they read, so their temporaries are smaller by the window's area.
-        pool = aten.POOL if pooled else 1
-        return cut_chunks(x, conv_weight, pool, chunk_elements(x) * pool ** (x.dim() - 2))
+        return cut_chunks(x, conv_weight, pool[0] if pool else 1, chunk_elements(x) * prod(pool))
 
     def cast_conv_weights(self, conv_weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         # cuDNN would reorder any other layout in every call.
