@@ -1,5 +1,6 @@
 """Train DenseNets in a fraction of the memory, with the same results."""
 
+from .blocks import DenseBlock, Transition
 from .conversion import convert
 from .densenet import DenseNet
 from .engine.explanation import explain
@@ -12,6 +13,7 @@ from .models import DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet
 from .weights import load_weights
 
 __all__ = [
+    "DenseBlock",
     "DenseNet",
     "DenseNet121",
     "DenseNet161",
@@ -20,6 +22,7 @@ __all__ = [
     "DenseNet264",
     "DenseNetBC",
     "FallbackWarning",
+    "Transition",
     "bn_relu",
     "convert",
     "explain",

@@ -3,21 +3,22 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._utils.arguments import fraction, positive_int, positive_ints, require_bool, require_choice
-from ._utils.dimensions import KINDS, Kinds
+from ._utils.arguments import fraction, positive_int, positive_ints, require_choice
+from ._utils.dimensions import Kinds, kinds_for
+from ._utils.strides import STEM_STEPS, Strides, checked_strides, int_if_uniform
 from ._utils.torch_private import is_saved_by_its_node, is_view
+from .blocks import DenseBlock, Transition
 from .conversion import convert
 from .engine.ops.backends.select import Backend
 from .engine.plan.keep_policy import Recompute
 from .engine.plan.segments import EngineOptions, Graphs
 from .features import Features
-from .layers import BasicLayer, BottleneckLayer, DenseBlock, Transition, transition_children
 
 StemKind = Literal["imagenet", "cifar"]
 
@@ -38,6 +39,9 @@ class DenseNet(nn.Module):
         spatial_dims: 1 for signals, 2 for images, 3 for volumes.
         stem: "imagenet" is a strided 7x7 convolution, BatchNorm, ReLU and max pooling.
             "cifar" is one 3x3 convolution.
+        strides: Those of the "imagenet" stem's convolution and pooling, and of the transitions.
+            Each is 1 or 2 along each axis. Give one for all, such as `(2, 2, 1)` to keep every
+            slice of a volume, or a list of them, such as `[(2, 2, 1), (2, 2, 1), 2, 2, 2]`.
         efficient: Whether to train in the memory-efficient way. False gives ordinary modules.
         backend: "auto" uses the Triton kernels on CUDA and torch operators elsewhere.
         recompute: Which layers compute their bottleneck again in backward. "auto" spares those
@@ -62,42 +66,36 @@ class DenseNet(nn.Module):
         in_channels: int = 3,
         spatial_dims: int = 2,
         stem: StemKind = "imagenet",
+        strides: Strides = 2,
         efficient: bool = True,
         backend: Backend = "auto",
         recompute: Recompute = "auto",
         graphs: Graphs = "auto",
     ) -> None:
         super().__init__()
-        growth_rate = positive_int("growth_rate", growth_rate)
         block_config = positive_ints("block_config", block_config)
         width = positive_int("num_init_features", num_init_features)
-        bn_size = positive_int("bn_size", bn_size)
-        drop_rate = fraction("drop_rate", drop_rate, excluding=1)
         num_classes = positive_int("num_classes", num_classes)
         compression_rate = fraction("compression_rate", compression_rate, excluding=0)
         in_channels = positive_int("in_channels", in_channels)
-        self.spatial_dims = positive_int("spatial_dims", spatial_dims)
-        require_choice("spatial_dims", self.spatial_dims, tuple(KINDS))
-        require_bool("bottleneck", bottleneck)
-        require_bool("efficient", efficient)
+        kinds = kinds_for(spatial_dims)
+        self.spatial_dims = int(spatial_dims)
         require_choice("stem", stem, get_args(StemKind))
         EngineOptions(backend, recompute, graphs).check()
+        in_stem = STEM_STEPS if stem == "imagenet" else 0
+        steps = checked_strides(strides, self.spatial_dims, in_stem, len(block_config))
 
-        kinds = KINDS[self.spatial_dims]
-        children = _stem_children(kinds, stem, in_channels, width)
+        children = _stem_children(kinds, steps[:in_stem], in_channels, width)
+        shared: dict[str, Any] = {"spatial_dims": self.spatial_dims, "efficient": efficient}
         for number, layers in enumerate(block_config, 1):
-            widths = range(width, width + layers * growth_rate, growth_rate)
-            children[f"denseblock{number}"] = DenseBlock(
-                BottleneckLayer(kinds, channels, growth_rate, bn_size, drop_rate)
-                if bottleneck
-                else BasicLayer(kinds, channels, growth_rate, drop_rate)
-                for channels in widths
+            children[f"denseblock{number}"] = block = DenseBlock(
+                width, layers, growth_rate, bn_size, drop_rate, bottleneck=bottleneck, **shared
             )
-            width = widths.stop
+            width = block.out_channels
             if number < len(block_config):
                 width = _compress(width, compression_rate)
                 children[f"transition{number}"] = Transition(
-                    transition_children(kinds, widths.stop, width)
+                    block.out_channels, width, steps[in_stem + number - 1], **shared
                 )
         children["norm5"] = kinds.norm(width)
         self.features: nn.Sequential = Features(children)
@@ -144,15 +142,20 @@ def _relu_in_place_if_allowed(x: Tensor) -> Tensor:
 
 
 def _stem_children(
-    kinds: Kinds, stem: StemKind, in_channels: int, width: int
+    kinds: Kinds, strides: list[tuple[int, ...]], in_channels: int, width: int
 ) -> OrderedDict[str, nn.Module]:
-    if stem == "cifar":
+    if not strides:  # The "cifar" stem.
         return OrderedDict(conv0=kinds.conv(in_channels, width, 3, padding=1, bias=False))
+    conv_stride: Any = strides[0]
+    # An axis that is not strided is not pooled either, which would blur it.
+    window = tuple(2 * step - 1 for step in strides[1])
+    padding = tuple(step - 1 for step in strides[1])
+    pooling: list[Any] = [int_if_uniform(sides) for sides in (window, strides[1], padding)]
     return OrderedDict(
-        conv0=kinds.conv(in_channels, width, 7, stride=2, padding=3, bias=False),
+        conv0=kinds.conv(in_channels, width, 7, stride=conv_stride, padding=3, bias=False),
         norm0=kinds.norm(width),
         relu0=nn.ReLU(inplace=True),
-        pool0=kinds.max_pool(3, stride=2, padding=1),
+        pool0=kinds.max_pool(*pooling),
     )
 
 

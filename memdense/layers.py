@@ -5,6 +5,7 @@ These are the reference that the engine is tested against, so they use nothing o
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -103,11 +104,11 @@ class Transition(Chain):
 
 
 def transition_children(
-    kinds: Kinds, channels: int, out_channels: int
+    kinds: Kinds, channels: int, out_channels: int, stride: Any
 ) -> OrderedDict[str, nn.Module]:
     return OrderedDict(
         norm=kinds.norm(channels),
         relu=nn.ReLU(inplace=True),
         conv=kinds.conv(channels, out_channels, 1, bias=False),
-        pool=kinds.avg_pool(2, 2),
+        pool=kinds.avg_pool(stride, stride),
     )

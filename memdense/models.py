@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 
 from ._utils.arguments import positive_int, require_bool
+from ._utils.strides import Strides
 from .densenet import DenseNet, StemKind
 from .engine.ops.backends.select import Backend
 from .engine.plan.keep_policy import Recompute
@@ -16,6 +17,7 @@ class _Options(TypedDict, total=False):
     compression_rate: float
     in_channels: int
     spatial_dims: int
+    strides: Strides
     efficient: bool
     backend: Backend
     recompute: Recompute

@@ -27,6 +27,10 @@ def per_axis(setting: int | Sequence[int], axes: int) -> tuple[int, ...]:
     return (values * axes)[:axes]
 
 
+def spelt(sides: Sequence[int]) -> str:
+    return "x".join(map(str, sides))
+
+
 def window_of(module: Conv | MaxPool | AvgPool, size: int | Sequence[int], axes: int) -> Window:
     assert not isinstance(module.padding, str)
     settings = (size, module.stride or size, module.padding, getattr(module, "dilation", 1))

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
+from .._utils.geometry import per_axis, spelt
 from ..engine.ops.backends.select import select_ops
 from ..images import find_images, load_image
 from ..measure.compare import ALL_NOISE, Comparison, compare
 from ..measure.machine import describe_machine, find_device
 from ..measure.step import Batch
 from ..models import ModelSpec
+from .shapes import InChannelsOption, InputShape, SizeOption, SpatialDimsOption, StridesOption
 from .shared import (
     MOST,
     BackendOption,
@@ -23,7 +25,6 @@ from .shared import (
     JsonOption,
     ModelOption,
     PrecisionOption,
-    SizeOption,
     plain_console,
     reporting_errors,
     table,
@@ -42,6 +43,9 @@ def compare_command(
         ),
     ] = None,
     size: SizeOption = None,
+    spatial_dims: SpatialDimsOption = None,
+    in_channels: InChannelsOption = 3,
+    strides: StridesOption = None,
     precision: PrecisionOption = "float32",
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
@@ -60,9 +64,11 @@ def compare_command(
         dtype = getattr(torch, precision)
         ops = select_ops(backend, target, dtype)
         torch.manual_seed(seed)
-        pixels = _pixels(images, batch, size or network.usual_size)
-        plain = network.build(weights, efficient=False).to(target)
-        efficient = network.build(backend=backend).to(target)
+        shape = InputShape.parse(size, spatial_dims, in_channels, strides, network.usual_size)
+        pixels = _pixels(images, batch, shape)
+        plain = network.build(weights, efficient=False, **shape.model_options).to(target)
+        shape.require_room_in(plain)
+        efficient = network.build(backend=backend, **shape.model_options).to(target)
         efficient.load_state_dict(plain.state_dict())
         labels = torch.randint(plain.classifier.out_features, (len(pixels),))
         with messages.status(f"Training {network.title} both ways"):
@@ -73,7 +79,8 @@ def compare_command(
     setup = {
         "model": network.title,
         "batch": len(pixels),
-        "size": pixels.shape[-1],
+        "size": shape.size,
+        **shape.model_options,
         "precision": precision,
         "backend": ops.name,
         "weights": weights or "random",
@@ -90,19 +97,24 @@ def compare_command(
         raise typer.Exit(_DISAGREE)
 
 
-def _pixels(folder: Path | None, batch: int | None, size: int) -> torch.Tensor:
+def _pixels(folder: Path | None, batch: int | None, shape: InputShape) -> torch.Tensor:
     usual_batch = 8
     if folder is None:
-        return torch.randn(batch or usual_batch, 3, size, size)
+        return torch.randn(batch or usual_batch, shape.in_channels, *shape.sides)
+    if (shape.spatial_dims, shape.in_channels) != (2, 3):
+        raise ValueError("--images gives 2-D images of 3 channels. Leave it out for random input")
+    size = shape.sides[0], shape.sides[1]
     loaded = [load_image(path, size) for path in find_images(folder)[: batch or usual_batch]]
     return torch.stack(list(islice(cycle(loaded), batch or len(loaded)))).contiguous()
 
 
 def _print_tables(setup: dict[str, Any], result: Comparison) -> None:
     console = plain_console()
+    is_square = setup["spatial_dims"] == 2 and isinstance(setup["size"], int)
+    size = setup["size"] if is_square else spelt(per_axis(setup["size"], setup["spatial_dims"]))
     console.print(
         "{model}, batch {batch}, {size} px, {precision}, {weights} weights, {images} images\n"
-        "{device} ({hardware}), {backend} back end".format_map(setup),
+        "{device} ({hardware}), {backend} back end".format_map(setup | {"size": size}),
         soft_wrap=True,
     )
     plain, efficient = result.plain, result.efficient

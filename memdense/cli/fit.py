@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from .._utils.geometry import per_axis, spelt
 from .._utils.torch_private import free_cublas_workspaces
 from ..densenet import DenseNet
 from ..engine.ops.backends.select import select_ops
@@ -19,6 +20,7 @@ from ..fit.trials import FitResult
 from ..measure.machine import describe_machine, find_device
 from ..measure.step import OptimiserName, metered
 from ..models import ModelSpec
+from .shapes import InChannelsOption, InputShape, SizeOption, SpatialDimsOption, StridesOption
 from .shared import (
     MOST,
     BackendOption,
@@ -27,7 +29,6 @@ from .shared import (
     JsonOption,
     ModelOption,
     PrecisionOption,
-    SizeOption,
     plain_console,
     reporting_errors,
     table,
@@ -51,8 +52,9 @@ def fit_command(
             "--batch", "--batch-size", min=1, max=MOST, help="Find the largest size at this batch."
         ),
     ] = None,
-    spatial_dims: Annotated[int, typer.Option(min=1, max=3, help="3 for volumes.")] = 2,
-    in_channels: Annotated[int, typer.Option(min=1, max=1024, help="1 for grey.")] = 3,
+    spatial_dims: SpatialDimsOption = None,
+    in_channels: InChannelsOption = 3,
+    strides: StridesOption = None,
     precision: PrecisionOption = "float32",
     optimiser: Annotated[
         OptimiserName, typer.Option("--optimiser", "--optimizer", help="sgd has momentum.")
@@ -66,21 +68,21 @@ def fit_command(
     Exits with 1 if nothing fits, and with 2 if the search cannot be run.
     """
     with reporting_errors("The model's weights alone are too large.") as messages:
-        if batch and size:
+        if batch and size is not None:
             raise ValueError("give --size to find the batch, or --batch to find the size, not both")
         network, target = ModelSpec.parse(model, growth_rate), find_device(device)
         if budget is None and target.type != "cuda":
             raise ValueError("no GPU is in use, so give a --budget, such as --budget 8GB")
         ops = select_ops(backend, target, getattr(torch, precision))
         limits = limits_on(target, budget)
-        side = size or network.usual_size
-        build = partial(
-            network.build, spatial_dims=spatial_dims, in_channels=in_channels, backend=backend
-        )
+        shape = InputShape.parse(size, spatial_dims, in_channels, strides, network.usual_size)
+        build = partial(network.build, backend=backend, **shape.model_options)
         _require_small_weights(build)
         fits = {}
         for name in ("plain", "efficient"):
             built = build(efficient=name == "efficient").to(target)
+            if not batch:
+                shape.require_room_in(built)
             inputs = RandomInputs(built, in_channels)
             if target.type == "cuda":  # Or those of the first search would be free for the second.
                 free_cublas_workspaces()
@@ -92,15 +94,14 @@ def fit_command(
                 if batch:
                     fits[name] = largest(meter, inputs.sides(batch), limits)
                 else:
-                    fits[name] = largest_batch(meter, partial(inputs.batches, side), limits)
+                    fits[name] = largest_batch(meter, partial(inputs.batches, shape.size), limits)
             del meter  # With its optimiser's state.
 
     setup = {
         "model": network.title,
-        "spatial_dims": spatial_dims,
-        "in_channels": in_channels,
+        **shape.model_options,
         "find": "size" if batch else "batch",
-        **({"batch": batch} if batch else {"size": side}),
+        **({"batch": batch} if batch else {"size": shape.size}),
         "precision": precision,
         "optimiser": optimiser,
         "budget_bytes": limits.budget,
@@ -126,8 +127,8 @@ def _require_small_weights(build: Callable[..., DenseNet]) -> None:
 
 
 def _print_table(setup: dict[str, Any], fits: dict[str, FitResult]) -> None:
-    def sides(side: int) -> str:
-        return "x".join([str(side)] * setup["spatial_dims"])
+    def sides(size: int | tuple[int, ...]) -> str:
+        return spelt(per_axis(size, setup["spatial_dims"]))
 
     def answer(fit: FitResult) -> str:
         if not fit.largest:

@@ -25,12 +25,6 @@ ModelOption = Annotated[str, typer.Option(help=MODEL_NAMES)]
 GrowthRateOption = Annotated[
     int | None, typer.Option(min=1, max=MOST, help="Default: the model's own; 12 for bc and basic.")
 ]
-SizeOption = Annotated[
-    int | None,
-    typer.Option(
-        "--size", "--image-size", min=1, max=MOST, help="Default: 224; 32 for bc and basic."
-    ),
-]
 PrecisionOption = Annotated[Precision, typer.Option(help="16 bits mean autocast.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 BackendOption = Annotated[Backend, typer.Option(help="auto is triton on CUDA.")]

@@ -1,6 +1,5 @@
 """`memdense train`: its options and their defaults."""
 
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ import torch
 import typer
 from typer import Option
 
+from .._utils.geometry import per_axis
 from ..images.preprocessing import Resize, Size
 from ..measure.step import Precision
 from ..models import ModelSpec
@@ -28,7 +28,8 @@ from .data_options import (
     WorkersOption,
     usual_workers,
 )
-from .shared import MODEL_NAMES, MOST, DeviceOption, GrowthRateOption, reporting_errors
+from .shapes import parse_size
+from .shared import MODEL_NAMES, DeviceOption, GrowthRateOption, reporting_errors
 
 
 def train_command(
@@ -210,13 +211,7 @@ def train_command(
 
 
 def _parse_size(text: str) -> Size:
-    match = re.fullmatch(r"(\d{1,9})(?:[xX](\d{1,9}))?", text.strip())
-    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not 1 <= min(height, width) <= max(height, width) <= MOST:
-        raise ValueError(
-            f"--image-size must be a side or HEIGHTxWIDTH, such as 224 or 320x256, with sides "
-            f"from 1 to {MOST}, not {text!r}"
-        )
+    height, width = per_axis(parse_size("--image-size", text, most_axes=2), 2)
     return height if height == width else (height, width)
 
 

@@ -1,18 +1,20 @@
 """What a search varies: the batch, or the input's size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, takewhile
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._utils.geometry import per_axis
+from .._utils.strides import Downsampling, downsampling_of
 from .._utils.torch_private import suggest_memory_format
 from ..densenet import DenseNet
 from ..features import check_input
-from ..layers import Transition
 
 UNBOUNDED = 2**48
 
@@ -49,7 +51,7 @@ def repeats_of(example: Tensor, first: int) -> SearchAxis:
 
 @dataclass(frozen=True)
 class RandomInputs:
-    """Random inputs with equal sides for one of memdense's own models.
+    """Random inputs for one of memdense's own models.
 
     The smallest input on an axis may be too large to run, so the probes start below it.
     """
@@ -57,55 +59,58 @@ class RandomInputs:
     model: DenseNet
     channels: int
 
-    def batches(self, side: int, first: int) -> SearchAxis:
-        self._check(first, side)
-        below = takewhile(lambda n: n * self._stride < side, _geometric(2))
-        probes = [self._candidate(0, 1, n * self._stride) for n in below]
+    def batches(self, size: int | Sequence[int], first: int) -> SearchAxis:
+        sides, strides = per_axis(size, self.model.spatial_dims), self._downsampling.factors()
+        self._check(first, sides)
+        # Each side of a probe is the input's own or a multiple of its stride, and so is not rounded
+        # down by more than the input's is.
+        smaller = (tuple(map(min, sides, [n * each for each in strides])) for n in _geometric(2))
+        probes = [self._candidate(0, 1, probe) for probe in takewhile(sides.__ne__, smaller)]
 
         def at(batch: int) -> Candidate:
-            return self._candidate(batch, batch, side)
+            return self._candidate(batch, batch, sides)
 
         return SearchAxis(first, at, probes + [at(batch) for batch in _geometric(first)])
 
     def sides(self, batch: int) -> SearchAxis:
+        """Inputs whose sides are all equal."""
         first = next(side for side in count(1) if self._trains(batch, side))
+        stride = max(self._downsampling.factors())
         below = takewhile(lambda n: n < batch, _geometric(2))
-        probes = [self._candidate(0, n, self._stride) for n in below]
+        probes = [self._candidate(0, n, stride) for n in below]
 
         def at(side: int) -> Candidate:
             return self._candidate(side, batch, side)
 
         # Pooling rounds other sides down, so their peak is too low for their work.
-        sides = (n * self._stride for n in _geometric(1))
-        return SearchAxis(
-            first, at, probes + [at(side) for side in sides if side >= first], self._stride
+        sides = (n * stride for n in _geometric(1))
+        return SearchAxis(first, at, probes + [at(side) for side in sides if side >= first], stride)
+
+    @cached_property
+    def _downsampling(self) -> Downsampling:
+        found = downsampling_of(self.model.features)
+        assert found is not None
+        return found
+
+    def _candidate(self, value: int, batch: int, size: int | Sequence[int]) -> Candidate:
+        shape, in_stem = (
+            self._shape(batch, size),
+            self._downsampling.factors(self._downsampling.stem),
         )
+        # The stem rounds sides up.
+        padded = (side + -side % stride for side, stride in zip(shape[2:], in_stem, strict=True))
+        make = partial(torch.randn, shape, device=self._weight.device)
+        return Candidate(value, batch, batch * prod(padded), make)
 
-    @property
-    def _stem_stride(self) -> int:
-        """The ImageNet stem halves a side twice, rounding up. Transitions round down."""
-        return 4 if hasattr(self.model.features, "pool0") else 1
-
-    @property
-    def _stride(self) -> int:
-        """The factor by which the whole network shrinks a side."""
-        transitions = sum(isinstance(child, Transition) for child in self.model.features)
-        return self._stem_stride << transitions
-
-    def _candidate(self, value: int, batch: int, side: int) -> Candidate:
-        padded = side + -side % self._stem_stride
-        make = partial(torch.randn, self._shape(batch, side), device=self._weight.device)
-        return Candidate(value, batch, batch * padded**self.model.spatial_dims, make)
-
-    def _shape(self, batch: int, side: int) -> tuple[int, ...]:
-        return batch, self.channels, *[side] * self.model.spatial_dims
+    def _shape(self, batch: int, size: int | Sequence[int]) -> tuple[int, ...]:
+        return batch, self.channels, *per_axis(size, self.model.spatial_dims)
 
     @property
     def _weight(self) -> Tensor:
         return self.model.classifier.weight
 
-    def _check(self, batch: int, side: int) -> None:
-        placeholder = self._weight.new_empty(()).expand(self._shape(batch, side))
+    def _check(self, batch: int, size: int | Sequence[int]) -> None:
+        placeholder = self._weight.new_empty(()).expand(self._shape(batch, size))
         check_input(self.model.features, placeholder)  # type: ignore[arg-type]
 
     def _trains(self, batch: int, side: int) -> bool:

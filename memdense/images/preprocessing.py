@@ -113,6 +113,6 @@ class Preprocessing(NamedTuple):
         return torch.from_numpy(padded)
 
 
-def load_image(path: Path, size: int) -> Tensor:
-    """The image's central square, upright and normalised as for ImageNet, as `[3, size, size]`."""
+def load_image(path: Path, size: Size) -> Tensor:
+    """The image's centre, upright and normalised as for ImageNet, as `[3, height, width]`."""
     return Preprocessing(size)(read_image(path))

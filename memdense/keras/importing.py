@@ -14,6 +14,7 @@ import torch
 from keras import layers
 from torch import nn
 
+from .._utils.strides import int_if_uniform
 from ..densenet import DenseNet
 from .counterparts import (
     ACTIVATIONS,
@@ -189,7 +190,7 @@ def _modules_for(call: _LayerCall, zeros: tuple[int, ...]) -> list[nn.Module]:
     require(layer, padding="valid")
     if any(2 * pad > size for pad, size in zip(zeros, layer.pool_size, strict=False)):
         raise NoCounterpartError("torch pads by at most half of a pooling window")
-    return [torch_kind(*map(_int_if_uniform, (layer.pool_size, layer.strides, zeros or (0,))))]
+    return [torch_kind(*map(int_if_uniform, (layer.pool_size, layer.strides, zeros or (0,))))]
 
 
 def _activation(function: Any, dims: int) -> list[nn.Module]:
@@ -209,10 +210,6 @@ def _conv_padding(conv: keras.Layer) -> tuple[int, ...]:
     if conv.padding != "same" or set(conv.strides) != {1} or any(r % 2 for r in total_padding):
         raise NoCounterpartError(f"its padding, {conv.padding!r}, can differ between the two sides")
     return tuple(r // 2 for r in total_padding)
-
-
-def _int_if_uniform(sizes: tuple[int, ...]) -> int | tuple[int, ...]:
-    return sizes[0] if len(set(sizes)) == 1 else sizes
 
 
 def _copy_weights(layer: keras.Layer, module: nn.Module) -> None:

@@ -109,13 +109,20 @@ def test_the_tf32_kernels_that_are_timed_are_checked(target, monkeypatch, faulty
     assert differences["gradients"]["agree"] != faulty
 
 
+def test_a_thin_volume():
+    shape = ["--size", "12x9x3", "--strides", "2x2x1", "--in-channels", 1]
+    result = run(*QUICK, *shape)
+    assert result.exit_code == 0, result.output
+    assert "12x9x3 px" in result.stdout
+
+
 @pytest.mark.usefixtures("imagenet_weights")
 def test_imagenet_weights_on_photographs(tmp_path):
     folder = tmp_path / "[my] photos :smile:"
     folder.mkdir()
     for name in ("coffee", "chelsea", "camera"):
         Image.fromarray(getattr(data, name)()).save(folder / f"{name}.jpg")
-    result = run("--weights", "imagenet", "--images", folder, "--size", 96)
+    result = run("--weights", "imagenet", "--images", folder, "--size", "96x64")
     assert result.exit_code == 0, result.output
     assert "batch 3" in result.stdout
     assert str(folder) in result.stdout
@@ -127,6 +134,8 @@ def test_imagenet_weights_on_photographs(tmp_path):
         (["--model", "resnet"], "bc-DEPTH"),
         (["--model", "bc-11"], "10 or 16"),
         (["--size", "3"], "4x4"),
+        (["--size", "8x8x3"], "--strides 2x2x1,2x2x2"),
+        (["--size", "8x8x8", "--images", "."], "2-D images of 3 channels"),
         (["--batch", "0"], "batch"),
         (["--size", str(10**20)], "65536"),
         (["--device", "tpu"], "device must be"),

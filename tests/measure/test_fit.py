@@ -392,6 +392,20 @@ def test_the_command_agrees_with_real_steps(arguments, budget, axes, shape):
 
 
 @pytest.mark.usefixtures("small_machine")
+def test_a_thin_volume_fits_with_the_strides_that_the_error_shows():
+    given = ["--size", "70x45x3", "--in-channels", "1", "--budget", str(60 * MB)]
+    refusal = run(*given)
+    assert refusal.exit_code == 2
+    assert refusal.stderr.endswith("4x4x4 or more. For this size, give --strides 2x2x1,2x2x2\n")
+    result = report(*given, *refusal.stderr.split()[-2:])
+    assert (result["size"], result["spatial_dims"]) == ([70, 45, 3], 3)
+    options = {"spatial_dims": 3, "in_channels": 1, "strides": [(2, 2, 1), 2]}
+    build = partial(memdense.DenseNetBC, 10, **options)
+    largest = result["efficient"]["largest"]
+    assert_close_and_not_too_high(lambda n: real_peak(build, (n, 1, 70, 45, 3)), largest, 60 * MB)
+
+
+@pytest.mark.usefixtures("small_machine")
 def test_the_table_for_a_budget_beyond_the_machine():
     result = run("--budget", "80 GiB", "--batch", "64")
     assert result.exit_code == 0, result.output
@@ -422,6 +436,10 @@ def test_the_table_when_nothing_fits():
         (["--budget", "1GB", "--size", "3"], "4x4"),
         (["--budget", "1GB", "--growth-rate", "65536"], "weights take"),
         (["--budget", "1GB", "--spatial-dims", "4"], "spatial-dims"),
+        (["--budget", "1GB", "--size", "8x8x8x8"], "HEIGHTxWIDTHxDEPTH"),
+        (["--budget", "1GB", "--size", "8x8x8", "--spatial-dims", "2"], "has 3 axes"),
+        (["--budget", "1GB", "--strides", "2x2x1"], "each of the 2 axes, such as 2x1"),
+        (["--budget", "1GB", "--strides", "2,2,2"], "or 2 strides, for each transition"),
     ],
 )
 def test_bad_options_exit_with_the_cause(arguments, message):

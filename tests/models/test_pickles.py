@@ -8,13 +8,16 @@ from support import CPU, ROOT, assert_same, fused
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
-@pytest.mark.parametrize("name", ["own", "own-basic", "own-plain", "torchvision", "monai"])
-def test_version_1(name, mode):
-    if name == "monai":
+@pytest.mark.parametrize(
+    "name",
+    ["v1-own", "v1-own-basic", "v1-own-plain", "v1-torchvision", "v1-monai", "v2-own-strided"],
+)
+def test_a_stored_model(name, mode):
+    if name == "v1-monai":
         pytest.importorskip("monai")
-    stored = torch.load(ROOT / f"tests/fixtures/pickle-v1-{name}.pt", weights_only=False)
+    stored = torch.load(ROOT / f"tests/fixtures/pickle-{name}.pt", weights_only=False)
     model = stored["model"].train(mode == "train")
-    if name == "own-plain":
+    if name == "v1-own-plain":
         assert {row.route for row in memdense.explain(model)} == {"ordinary"}
         memdense.convert(model)
     with fused(CPU):
@@ -23,4 +26,4 @@ def test_version_1(name, mode):
     assert_same({mode: output}, {mode: stored["outputs"][mode]})
     assert {row.route for row in memdense.explain(model)} == {"fused"}
     assert all(parameter.grad is not None for parameter in model.parameters())
-    assert model.features.denseblock1.recompute == ("always" if name == "own" else "auto")
+    assert model.features.denseblock1.recompute == ("always" if name == "v1-own" else "auto")

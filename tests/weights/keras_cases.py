@@ -126,6 +126,7 @@ ROUND_TRIPS = TRAINED | {
     "sigmoid head": lambda: with_head(nn.Dropout(0.5), nn.Linear(WIDTH, 3), nn.Sigmoid()),
     "no head": with_head,
     "3-D": lambda: small(spatial_dims=3),
+    "strides per axis": lambda: small(strides=[(2, 1), (1, 2), (2, 1)]),
     "edited stem": lambda: edited("features", conv0=nn.Conv2d(3, 6, (3, 5), (2, 1), (1, 3))),
     "dilated": lambda: edited(f"{LAYER}.conv2", dilation=(2, 2), padding=(2, 2)),
     "other activation": lambda: edited(LAYER, relu2=nn.GELU()),
