@@ -10,7 +10,7 @@ from .densenet import DenseNet, StemKind
 from .engine.ops.backends.select import Backend
 from .engine.plan.keep_policy import Recompute
 from .engine.plan.segments import Graphs
-from .weights import Weights, load_initial_weights
+from .weights import ChannelOrder, Weights, load_initial_weights
 
 
 class _Options(TypedDict, total=False):
@@ -33,8 +33,8 @@ class _ImageNetModel(DenseNet):
     """A DenseNet whose arguments default to one published network.
 
     `block_config` comes before `growth_rate` here, unlike in `DenseNet`. `weights="imagenet"`
-    downloads torchvision's ImageNet weights, and a path loads that file as `load_weights` does.
-    Other keywords are those of `DenseNet`.
+    downloads torchvision's ImageNet weights, and a path loads that file as `load_weights` does,
+    with its `channel_order` and `slice_axis`. Other keywords are those of `DenseNet`.
     """
 
     _depth: ClassVar[int]
@@ -52,6 +52,8 @@ class _ImageNetModel(DenseNet):
         num_classes: int = 1000,
         *,
         weights: Weights | None = None,
+        channel_order: ChannelOrder | None = None,
+        slice_axis: int | None = None,
         **options: Unpack[_ImageNetOptions],
     ) -> None:
         super().__init__(
@@ -64,7 +66,7 @@ class _ImageNetModel(DenseNet):
             **options,
         )
         if weights is not None:
-            load_initial_weights(self, weights, f"DenseNet{self._depth}")
+            load_initial_weights(self, weights, f"DenseNet{self._depth}", channel_order, slice_axis)
 
 
 class DenseNet121(_ImageNetModel):
@@ -103,7 +105,8 @@ class DenseNetBC(DenseNet):
 
     `bottleneck=False` gives DenseNet-C, and with `compression_rate=1` the basic DenseNet. The stem
     has twice `growth_rate` channels with bottlenecks and 16 without. `weights` is a file to load as
-    `load_weights` does. Other keywords are those of `DenseNet`.
+    `load_weights` does, with its `channel_order` and `slice_axis`. Other keywords are those of
+    `DenseNet`.
     """
 
     def __init__(
@@ -117,6 +120,8 @@ class DenseNetBC(DenseNet):
         num_classes: int = 10,
         bottleneck: bool = True,
         weights: Weights | None = None,
+        channel_order: ChannelOrder | None = None,
+        slice_axis: int | None = None,
         **options: Unpack[_Options],
     ) -> None:
         require_bool("bottleneck", bottleneck)
@@ -134,7 +139,7 @@ class DenseNetBC(DenseNet):
             **options,
         )
         if weights is not None:
-            load_initial_weights(self, weights, "DenseNetBC")
+            load_initial_weights(self, weights, "DenseNetBC", channel_order, slice_axis)
 
 
 def _layers_per_block(depth: int, bottleneck: bool) -> int:

@@ -18,6 +18,7 @@ from ..training.data.options import DATA_SET_SIZES, DataOptions, Layout
 from ..training.distributed import join_ranks
 from ..training.recipes import RECIPES, AugmentWith, RecipeName
 from ..training.settings import RunSettings, weights_path
+from ..weights.channel_order import ChannelOrder, UnknownOrderError
 from ..weights.files import checkpoint_at
 from .data_options import (
     GroupByOption,
@@ -71,6 +72,10 @@ def train_command(
     growth_rate: GrowthRateOption = None,
     weights: Annotated[
         str | None, Option(help="To fine-tune: imagenet, a file or a run's folder.")
+    ] = None,
+    channel_order: Annotated[
+        ChannelOrder | None,
+        Option(help="For a --weights file with names of its own. new_first is cat([new, x])."),
     ] = None,
     efficient: Annotated[bool, Option("--efficient/--plain", help="Plain saves no memory.")] = True,
     dropout: Annotated[float, Option(min=0, max=0.99, help="On each layer's new channels.")] = 0,
@@ -139,6 +144,8 @@ def train_command(
         resumed = read_checkpoint(stored) if resume and stored.is_file() else None
         # A resumed run needs no --weights file, and has its own copy of what it took from one.
         earlier = resumed if path and not path.is_file() else run_behind(weights)
+        if channel_order and not resumed and (earlier or not path):
+            raise ValueError("--channel-order is for a --weights file that another program wrote")
         if earlier:
             model = model or earlier.settings.model
             growth_rate = growth_rate or earlier.settings.growth_rate
@@ -204,7 +211,13 @@ def train_command(
             is_idle = data in DATA_SET_SIZES and ranks.device.type == "cpu"
             workers = 0 if is_idle else usual_workers()
         try:
-            train(settings, found, options, out, ranks, workers, resume, cache)
+            train(settings, found, options, out, ranks, workers, resume, cache, channel_order)
+        except UnknownOrderError as error:
+            raise ValueError(
+                f"{weights} has names of its own, and they cannot show in which order its layers "
+                "concatenate. If its code has torch.cat([x, new], 1), add --channel-order "
+                "input_first, and for torch.cat([new, x], 1) add --channel-order new_first"
+            ) from error
         except KeyboardInterrupt:
             typer.echo("\nStopped. Add --resume to go on after the last finished epoch.", err=True)
             raise

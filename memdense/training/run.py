@@ -10,6 +10,7 @@ import torch
 import typer
 
 from ..images.preprocessing import Preprocessing, height_and_width
+from ..weights import ChannelOrder
 from .checkpoint import RunCheckpoint, read_best, run_behind
 from .data.options import DataOptions
 from .data.scan import scan
@@ -41,8 +42,9 @@ def train(
     workers: int,
     resume: bool,
     cache: bool,
+    channel_order: ChannelOrder | None,
 ) -> None:
-    """`options` are those that `data` was read with."""
+    """`options` are those that `data` was read with. `channel_order` is that of `--weights`."""
 
     def say(line: str) -> None:
         if ranks.is_rank0:
@@ -91,7 +93,7 @@ def train(
         torch.backends.cudnn.deterministic = True
         cached = writer.finish(ranks) if writer else None
         loader = BatchLoader(data.splits, run.preprocessing, ranks, workers, cached)
-        trainer = Trainer(settings, data.classes, loader, resumed)
+        trainer = Trainer(settings, data.classes, loader, resumed, channel_order)
         for epoch in range(len(run.metrics) + 1, settings.epochs + 1):
             run, line = _run_epoch(trainer, run, epoch)
             best = run if run.best_epoch == epoch else best

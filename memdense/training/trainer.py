@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..images.preprocessing import height_and_width
 from ..measure.step import Batch
-from ..weights import load_weights
+from ..weights import ChannelOrder, load_weights
 from .checkpoint import RunCheckpoint, run_behind
 from .loading.augment import draw_moves
 from .loading.batches import BatchLoader, in_batches
@@ -31,13 +31,14 @@ class Trainer:
         classes: list[str],
         loader: BatchLoader,
         resumed: RunCheckpoint | None,
+        channel_order: ChannelOrder | None,
     ) -> None:
         self.settings, self.classes, self.loader = settings, classes, loader
         self.preprocessing, self.recipe = loader.preprocessing, RECIPES[settings.recipe]
         self.ranks = ranks = loader.ranks
         labels = loader.labels["train"]
         self.class_weights = balancing_weights(labels, len(classes)) if settings.balance else None
-        self.model = self._build(None if resumed else settings.weights)
+        self.model = self._build(None if resumed else settings.weights, channel_order)
         self.model.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.wrapped = self._distribute() if ranks.world_size > 1 else self.model
         self.optimiser = self.recipe.optimiser(
@@ -49,7 +50,7 @@ class Trainer:
             self.optimiser.load_state_dict(resumed.optimiser)
             self.scaler.load_state_dict(resumed.scaler)
 
-    def _build(self, weights: str | None) -> nn.Module:
+    def _build(self, weights: str | None, channel_order: ChannelOrder | None) -> nn.Module:
         torch.manual_seed(self.settings.seed)
         earlier, channels = run_behind(weights), self.preprocessing.channels
         with warnings.catch_warnings():
@@ -57,6 +58,7 @@ class Trainer:
             warnings.filterwarnings("ignore", "the backbone is loaded")
             model = self.settings.build_model(
                 None if earlier else weights,
+                channel_order=channel_order,
                 num_classes=len(self.classes),
                 in_channels=channels,
                 drop_rate=self.settings.dropout,

@@ -5,23 +5,22 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from .files import WeightSource
+from .files import WeightSource, is_conv_weight
 from .networks import HEAD, DenseNetKeys, find_networks, own_others, unwrapped
+from .structure import find_by_structure
 
 
 def same_keys(
     own: Mapping[str, Tensor], source: WeightSource, prefix: str | None
 ) -> dict[str, str]:
     """The source's key for each of the model's, if it was saved from a model built the same way."""
-    found = find_networks(source.tensors)
-    if not (networks := found if prefix is None else _under(prefix, found)):
+    saved = _only_state_dict(source, prefix)
+    if not (saved and own):
         return {}
-    saved, names = source.state_dict_with(networks[0].first_key), unwrapped(list(own))
-    root = min(saved).removesuffix(min(names, default=""))
+    names = unwrapped(list(own))
+    root = min(saved).removesuffix(min(names))
     keys = {key: root + name for key, name in zip(own, names, strict=True)}
-    chosen = {network.first_key for network in networks}
-    present = {network.first_key for network in found} & saved
-    if set(keys.values()) != saved or chosen != present:
+    if set(keys.values()) != saved:
         return {}
     values: dict[int, Tensor] = {}
     for key, tensor in own.items():
@@ -33,8 +32,34 @@ def same_keys(
     return keys
 
 
+def _only_state_dict(source: WeightSource, prefix: str | None) -> set[str]:
+    """The keys of the state dict that `prefix` chooses, if it chooses a whole one and no more."""
+    if found := find_networks(source.tensors):
+        marks = [network.first_key for network in found]
+        chosen = [n.first_key for n in (found if prefix is None else _under(prefix, found))]
+    else:  # Under other names, each conv weight stands for its network.
+        marks = [key for key, t in source.tensors.items() if is_conv_weight(key, t)]
+        start = f"{prefix.rstrip('.')}." if prefix else ""
+        chosen = [key for key in marks if key.startswith(start)]
+    saved = source.state_dict_with(chosen[0]) if chosen else set()
+    return saved if set(chosen) == saved.intersection(marks) else set()
+
+
+def networks_in(tensors: Mapping[str, Tensor], title: str) -> list[DenseNetKeys]:
+    return find_networks(tensors) or find_by_structure(tensors, title)
+
+
+def reread(network: DenseNetKeys, tensors: Mapping[str, Tensor], title: str) -> DenseNetKeys:
+    """By structure, for a network that has only some of torchvision's names."""
+    for other in find_by_structure(tensors, title):
+        whole = set(network.backbone.values()) <= {*other.backbone.values(), *other.head.values()}
+        if whole and other.backbone != network.backbone:
+            return other
+    return network
+
+
 def network_of_model(tensors: Mapping[str, Tensor]) -> DenseNetKeys:
-    networks = find_networks(tensors)
+    networks = networks_in(tensors, "the model")
     if not networks:
         raise ValueError(f"the model has no DenseNet in it: its keys are {listing(tensors)}")
     held = {n.start: frozenset(id(tensors[key]) for key in n.backbone.values()) for n in networks}
@@ -50,9 +75,10 @@ def network_of_model(tensors: Mapping[str, Tensor]) -> DenseNetKeys:
     return min(networks, key=lambda network: (not network.head, len(network.prefix)))
 
 
-def network_of_source(source: WeightSource, title: str, prefix: str | None) -> DenseNetKeys:
+def network_of_source(
+    source: WeightSource, found: list[DenseNetKeys], title: str, prefix: str | None
+) -> DenseNetKeys:
     tensors = source.tensors
-    found = find_networks(tensors)
     if not found and source.has_model:
         raise ValueError(
             f"{title} holds a module, not its weights. Pass the module's .state_dict()"
@@ -60,7 +86,9 @@ def network_of_source(source: WeightSource, title: str, prefix: str | None) -> D
     if not found:
         raise ValueError(
             f"{title} holds no DenseNet: no key is like features.denseblock1.denselayer1.conv1."
-            f"weight. Its tensors are {listing(tensors)}"
+            "weight, and the shapes do not make a stem, dense blocks with transitions and a last "
+            f"norm. Its tensors are {listing(tensors)}. For a network of another design, load "
+            "them into its own class and call memdense.convert on that"
         )
     networks = _distinct(found if prefix is None else _under(prefix, found), found, tensors)
     if len(networks) == 1:

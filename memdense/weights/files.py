@@ -1,6 +1,7 @@
 """Reading the tensors in a checkpoint, and saying what is wrong with a file that has none."""
 
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import NamedTuple
@@ -9,7 +10,6 @@ from zipfile import BadZipFile, ZipFile
 from torch import Tensor, nn
 
 from .._utils.dimensions import Conv
-from .networks import find_networks
 from .unpickling import ZIP_SIGNATURE, load_with_stand_ins, named_objects
 
 CHECKPOINT_NAME = "checkpoint.pt"  # In a training run's folder.
@@ -42,10 +42,19 @@ class WeightSource(NamedTuple):
         }
 
 
+def is_count(key: str) -> bool:
+    """thop leaves its counts of operations on the modules that it has profiled, as buffers."""
+    return key.rpartition(".")[2] in ("total_ops", "total_params")
+
+
+def is_conv_weight(key: str, tensor: Tensor) -> bool:
+    return key.endswith(".weight") and tensor.ndim > 2
+
+
 def source_of(source: object) -> WeightSource:
     tensors, containers, has_model = {}, {}, False
     for keys, item in _walk(source, (), ()):
-        if isinstance(item, Tensor):
+        if isinstance(item, Tensor) and not is_count(".".join(keys)):
             tensors[".".join(keys)], containers[".".join(keys)] = item, keys[:-1]
         elif isinstance(item, nn.Module):
             has_model |= any(isinstance(module, Conv) for module in item.modules())
@@ -140,7 +149,7 @@ def _read_torch(path: Path) -> WeightSource:
             f"{path} is cut short or damaged, or is not a checkpoint from torch.save ({error!r})"
         ) from error
     # Modules beside a state dict are harmless: a loss among the hyperparameters, say.
-    if not find_networks(checkpoint.tensors):
+    if not any(starmap(is_conv_weight, checkpoint.tensors.items())):
         _refuse_modules(path, names)
     return checkpoint._replace(has_model=_names_a_model(names))
 

@@ -23,7 +23,7 @@ _KEY_REWRITES = (
 _BLOCK = re.compile(r"dense_?block\d+\.")
 # It ends at the tensor's name, so that an optimiser's `...conv1.weight.exp_avg` is no network.
 _LAYER_TENSOR = re.compile(r"denseblock\d+\.denselayer\d+\.\w+\.(weight|bias|running_\w+)")
-_BACKBONE_PART = re.compile(r"(conv|norm|relu|pool|denseblock|transition)\d+\.")
+_BACKBONE_PART = re.compile(r"(conv|norm|relu|pool|denseblock|transition)\d+\.|norm_final\.")
 
 
 class DenseNetKeys(NamedTuple):
@@ -37,6 +37,8 @@ class DenseNetKeys(NamedTuple):
     backbone: dict[str, str]
     # The head and all other keys, by relative path: "../fc.weight" is a wrapper's.
     others: dict[str, str]
+    # Whether the tensors' shapes and order gave them these names, as their own could not.
+    by_structure: bool = False
 
     @property
     def head(self) -> dict[str, str]:
@@ -45,6 +47,15 @@ class DenseNetKeys(NamedTuple):
     @property
     def first_key(self) -> str:
         return next(iter(self.backbone.values()))
+
+    def is_named_like(self, other: "DenseNetKeys") -> bool:
+        """Whether the tensors that both have seem to come from one class."""
+        return all(
+            _canonical(f".{key.removeprefix(self.start)}")
+            == _canonical(f".{other.backbone[name].removeprefix(other.start)}")
+            for name, key in self.backbone.items()
+            if name in other.backbone
+        )
 
 
 def find_networks(keys: Iterable[str]) -> list[DenseNetKeys]:
@@ -82,26 +93,37 @@ def unwrapped(keys: list[str]) -> list[str]:
     return keys
 
 
-def _network_at(start: str, keys: list[str]) -> DenseNetKeys:
-    *holder, stub = start.split(".")
-    if not stub:  # With timm's `features_only` it is "features_", and no module holds the blocks.
-        while holder and holder[-1] in _WRAPPERS:
-            holder.pop()
-        holder = holder[:-1]
+def holder_of(features: list[str]) -> list[str]:
+    """The path of the module that holds the one at the path `features`."""
+    while features and features[-1] in _WRAPPERS:
+        features = features[:-1]
+    return features[:-1]
 
-    backbone: dict[str, str] = {}
-    relative: dict[str, str] = {}
-    for key in keys:
-        name = _canonical(key.removeprefix(start))
-        if key.startswith(start) and (start.endswith("features.") or _BACKBONE_PART.match(name)):
-            if backbone.setdefault(name, key) != key:
-                raise ValueError(f"{backbone[name]} and {key} are two values for one tensor")
-        else:
-            relative[key] = _relative_key(holder, key)
+
+def network_in(
+    holder: list[str], start: str, backbone: dict[str, str], keys: list[str]
+) -> DenseNetKeys:
+    """The network with this backbone. The rest of `keys` are named by their path from `holder`."""
+    used = set(backbone.values())
+    relative = {key: _relative_key(holder, key) for key in keys if key not in used}
     # Relative paths omit "module" and "_orig_mod", so two keys may share one. Then use the keys.
     counts = Counter(relative.values())
     others = {place if counts[place] == 1 else f"/{key}": key for key, place in relative.items()}
     return DenseNetKeys(".".join(holder), start, backbone, _with_plain_head(others))
+
+
+def _network_at(start: str, keys: list[str]) -> DenseNetKeys:
+    backbone: dict[str, str] = {}
+    for key in keys:
+        name = _canonical(key.removeprefix(start))
+        inside = start.endswith("features.") or _BACKBONE_PART.match(name)
+        if key.startswith(start) and inside and backbone.setdefault(name, key) != key:
+            raise ValueError(f"{backbone[name]} and {key} are two values for one tensor")
+    if not any(name.startswith("norm5.") for name in backbone):
+        backbone = {re.sub(r"^norm_final\.", "norm5.", name): key for name, key in backbone.items()}
+    # With timm's `features_only`, `stub` is "features_", and no module holds the blocks.
+    *path, stub = start.split(".")
+    return network_in(path if stub else holder_of(path), start, backbone, keys)
 
 
 def _canonical(name: str) -> str:

@@ -98,11 +98,6 @@ def test_compiles_as_one_graph(dims):
     assert_same(step(efficient, x), step(plain, x))
 
 
-def test_imagenets_weights_are_refused_for_volumes(imagenet_weights):
-    with pytest.raises(ValueError, match=r"for 2-D input and the model is for 3-D"):
-        memdense.DenseNet121(weights="imagenet", spatial_dims=3)
-
-
 def test_every_model_takes_it():
     with torch.device("meta"):
         assert type(memdense.DenseNet121(spatial_dims=3).features.conv0) is nn.Conv3d

@@ -156,6 +156,18 @@ def test_a_last_batch_of_one_trains_where_batchnorm_would_see_one_value(data, ou
     assert run.model["features.norm5.num_batches_tracked"] == 3
 
 
+def test_fine_tunes_a_file_with_names_of_its_own(data, out, tmp_path):
+    source = memdense.DenseNetBC(10, 2, num_classes=3).state_dict()
+    saved = {key.replace("denselayer", "unit"): tensor for key, tensor in source.items()}
+    torch.save(saved, tmp_path / "theirs.pt")
+    options = ["--weights", tmp_path / "theirs.pt", "--lr", 0, "--epochs", 1]
+    assert "add --channel-order new_first" in refusal(data, out, *options)
+    run = train(data, out, *options, "--channel-order", "new_first")
+    # The last block has 2 new channels.
+    assert torch.equal(run.model["classifier.weight"], source["classifier.weight"].roll(-2, 1))
+    assert "--channel-order is for" in refusal(data, tmp_path / "new", "--channel-order=new_first")
+
+
 def test_fine_tunes_a_run_on_other_classes(data, tmp_path, recwarn):
     first = train(data, tmp_path / "first", "--epochs", 1)
     other = make_folders(tmp_path / "other", classes=("a", "b"))

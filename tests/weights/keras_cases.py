@@ -147,7 +147,7 @@ IN_FLOAT32 = {"3-D", "MONAI 3-D"}
 
 # Each key is part of the error's message.
 REFUSED_MODULES = {
-    "features.denseblock1 (EfficientBlock): it has a hook": hooked,
+    "features.denseblock1 (DenseBlock): it has a hook": hooked,
     "features.norm0 (BatchNorm2d): its forward": lambda: edited("features.norm0", forward=abs),
     f"{LAYER}.norm1 (GroupNorm)": lambda: edited(LAYER, norm1=nn.GroupNorm(2, 10)),
     "norm5 (BatchNorm2d): Keras has no cumulative": lambda: edited("features.norm5", momentum=None),

@@ -2,6 +2,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torchvision
 from skimage import data
@@ -40,11 +41,51 @@ def test_a_grey_model_with_a_new_head_keeps_the_backbone():
 
 @needs_weights
 @pytest.mark.parametrize(
-    "change", [{"growth_rate": 8}, {"block_config": (6, 12, 24)}, {"in_channels": 4}]
+    "change", [{"growth_rate": 8}, {"block_config": (6, 12, 24)}, {"spatial_dims": 1}]
 )
 def test_a_changed_architecture_has_no_weights(change):
     with pytest.raises(ValueError, match=r"no ImageNet weights exist for this variant.*features\."):
         memdense.DenseNet121(weights="imagenet", **change)
+
+
+@needs_weights
+@pytest.mark.parametrize("channels", [2, 4, 7])
+def test_any_channels_get_timms_stem(channels):
+    colour = memdense.DenseNet121(weights="imagenet").features.conv0.weight
+    stem = memdense.DenseNet121(weights="imagenet", in_channels=channels).features.conv0.weight
+    torch.testing.assert_close(stem, timm.models.adapt_input_conv(channels, colour.detach()))
+
+
+@needs_weights
+@pytest.mark.parametrize(
+    ("options", "axis"),
+    [({"strides": (1, 2, 2)}, 0), ({"strides": (2, 2, 1)}, 2), ({}, 2), ({"slice_axis": 1}, 1)],
+    ids=str,
+)
+def test_a_volume_of_one_image_gets_that_images_logits(options, axis):
+    flat = memdense.DenseNet121(weights="imagenet", in_channels=1).eval()
+    solid = memdense.DenseNet121(weights="imagenet", in_channels=1, spatial_dims=3, **options)
+    x = torch.randn(1, 1, 33, 40)
+    volume = torch.stack([x] * (2 if "strides" in options else 29), 2 + axis)
+    with torch.no_grad():
+        assert_same({"y": solid.eval()(volume)}, {"y": flat(x)}, 1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_file_is_inflated_along_the_axis_given_and_every_tap_trains(axis, tmp_path):
+    flat = randomise_norms(memdense.DenseNetBC(10, 4)).eval()
+    torch.save(flat.state_dict(), tmp_path / "flat.pt")
+    strides = tuple(1 if other == axis else 2 for other in range(3))
+    build = partial(memdense.DenseNetBC, 10, 4, spatial_dims=3, strides=strides)
+    with pytest.raises(ValueError, match="to inflate them, pass slice_axis"):
+        build(weights=tmp_path / "flat.pt")
+    solid = build(weights=tmp_path / "flat.pt", slice_axis=axis).double().eval()
+    slices = torch.randn(3, 2, 3, 8, 9, dtype=torch.float64).unbind()
+    expected = torch.stack([flat.double().features(x) for x in slices], 2 + axis)
+    result = solid.features(torch.stack(slices, 2 + axis))
+    assert_same({"y": result}, {"y": expected})
+    result.square().sum().backward()
+    assert solid.features.conv0.weight.grad.any(0).all()
 
 
 def test_densenet264_has_no_weights():
