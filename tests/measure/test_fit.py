@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import memdense
 from memdense.cli import app
 from memdense.fit import extrapolation, limits, search
-from memdense.fit.axes import repeats_of
+from memdense.fit.axes import RandomInputs, repeats_of
 from memdense.fit.budget import parse_budget
 from memdense.fit.limits import MemoryLimits, allocator_capped
 from memdense.measure.meters import peak_bytes
@@ -403,6 +403,24 @@ def test_a_thin_volume_fits_with_the_strides_that_the_error_shows():
     build = partial(memdense.DenseNetBC, 10, **options)
     largest = result["efficient"]["largest"]
     assert_close_and_not_too_high(lambda n: real_peak(build, (n, 1, 70, 45, 3)), largest, 60 * MB)
+
+
+@pytest.mark.parametrize("size", [(150, 93, 5), (11, 70, 131), (201, 30)], ids=str)
+def test_no_feature_map_grows_faster_than_the_work_from_a_probe(size):
+    strides = [(2, 2, 1)[: len(size)], (1, 2, 2)[: len(size)], 2, (2, 1, 1)[: len(size)]]
+    with torch.device("meta"):
+        model = memdense.DenseNet(
+            2, (1, 1, 1), 2, spatial_dims=len(size), strides=strides, efficient=False
+        )
+
+    def elements_per_work(candidate):
+        x = candidate.make()
+        return torch.tensor([(x := part(x)).numel() / candidate.work for part in model.features])
+
+    axis = RandomInputs(model.eval(), 3).batches(size, 1)
+    below, real = [probe for probe in axis.probes if not probe.value], elements_per_work(axis.at(1))
+    assert below
+    assert all((elements_per_work(probe) >= real).all() for probe in below)
 
 
 @pytest.mark.usefixtures("small_machine")
