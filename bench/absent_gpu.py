@@ -21,8 +21,10 @@ from memdense.engine.ops.backends.gemm_ops import GemmOps
 from memdense.engine.ops.backends.triton_ops import TritonOps
 from memdense_kernels import Card
 
-# The T4, A100, RTX 3090, H100 SXM and B200.
-NUM_SMS = {75: 40, 80: 108, 86: 82, 90: 132, 100: 148}
+# The T4, A100, RTX 3090, RTX 4090, H100 SXM, B200 and RTX 5090.
+NUM_SMS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+# The most shared memory that a program may opt in to.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # Before the kernel's own: the grid, the stream, the function, two of metadata and two hooks.
 _LAUNCHER_ARGUMENTS = 9
 
@@ -93,7 +95,7 @@ def absent_gpu(capability: int, *, record: bool = True) -> Iterator[list[LaunchR
 
 
 def run_self_check(dtype: torch.dtype) -> None:
-    """LaunchRecord what `backend="auto"` does on first use, inside `absent_gpu`."""
+    """Launch what `backend="auto"` does on first use, inside `absent_gpu`."""
     device = torch.device("cpu")
     for ops in select.triton_candidates(device, gemms=True):
         self_check.exercise(ops, device, dtype)

@@ -66,6 +66,20 @@ def load_tile(
 
 
 @triton.jit
+def load_transposed(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
+    """`[channels, rows]`. Through `tl.trans`, Triton 3.6 may convert its layout twice."""
+    address = matrix + row.to(tl.int64)[None, :] * aligned(stride, ALIGN) + channel[:, None]
+    return tl.load(address, mask=inside, other=0)
+
+
+@triton.jit
 def load_for_gemm(
     matrix: tl.tensor,
     stride: tl.tensor,
@@ -84,14 +98,12 @@ def load_for_gemm(
     """
     if matrix.dtype.element_ty.primitive_bitwidth == 16:
         inside = live[:, None] & (channel < channels)[None, :]
-        tile = operand(
-            load_tile(matrix, stride, row, channel, inside, ALIGN), identity.dtype, False
-        )
-        result = dot(identity, tl.trans(tile), tl.zeros(tl.trans(tile).shape, tl.float32))
+        tile = tl.trans(load_tile(matrix, stride, row, channel, inside, ALIGN))
+        tile = operand(tile, matrix.dtype.element_ty, False)
+        result = dot(identity, tile, tl.zeros(tile.shape, tl.float32))
     else:
-        # Through `tl.trans`, Triton 3.6 would convert the layout twice.
-        address = matrix + row.to(tl.int64)[None, :] * aligned(stride, ALIGN) + channel[:, None]
-        result = tl.load(address, mask=(channel < channels)[:, None] & live[None, :], other=0)
+        inside = (channel < channels)[:, None] & live[None, :]
+        result = load_transposed(matrix, stride, row, channel, inside, ALIGN)
     return result
 
 
@@ -126,14 +138,15 @@ def store_partials(
 @triton.jit
 def load_partials(
     partials: tl.tensor,
+    first_split: tl.tensor,
     rows: tl.tensor,
     rows_per_split: tl.tensor,
     channel: tl.tensor,
     channels: tl.tensor,
-    MAX_SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each split's row count `[MAX_SPLITS, 1]` and two results, all zero past the last split."""
-    split = tl.arange(0, MAX_SPLITS)[:, None]
+    """Each split's row count `[SPLITS, 1]` and two results, all zero past the last split."""
+    split = first_split + tl.arange(0, SPLITS)[:, None]
     count = tl.minimum(tl.maximum(rows - split.to(tl.int64) * rows_per_split, 0), rows_per_split)
     inside = (count > 0) & ((channel >= 0) & (channel < channels))[None, :]
     address = partials + split * 2 * channels + channel[None, :]
@@ -147,8 +160,10 @@ def position_of(
     row: tl.tensor, H: tl.tensor, W: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The `(image, h, w)` of each row of a flattened `[images, H, W]`."""
+    # Rows are below 2^31, and a GPU divides in software: unsigned 32 bits are the cheapest.
+    row, H, W = row.to(tl.uint32), tl.cast(H, tl.uint32), tl.cast(W, tl.uint32)
     h = row // W
-    return h // H, h % H, row % W
+    return (h // H).to(tl.int32), (h % H).to(tl.int32), (row % W).to(tl.int32)
 
 
 @triton.jit
@@ -158,3 +173,11 @@ def row_at(
     """The reverse of `position_of`, and whether that position lies in its image."""
     exists = (h >= 0) & (h < H) & (w >= 0) & (w < W)
     return (image.to(tl.int64) * H + h) * W + w, exists
+
+
+@triton.jit
+def taps_inside(row: tl.tensor, live: tl.tensor, H: tl.tensor, W: tl.tensor) -> tl.tensor:
+    """For each `live` input of a 3x3, one bit per tap: whether the output that it feeds exists."""
+    h, w = row // W % H, row % W
+    across = tl.where(w < W - 1, 1, 0) + 2 + tl.where(w > 0, 4, 0)
+    return tl.where(live, across * (tl.where(h < H - 1, 1, 0) + 8 + tl.where(h > 0, 64, 0)), 0)

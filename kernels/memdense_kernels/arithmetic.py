@@ -50,23 +50,6 @@ def bn_correction(
 
 
 @triton.jit
-def bn_relu_input_grad(
-    grad: tl.tensor,
-    x: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    offset: tl.tensor,
-    slope: tl.tensor,
-    CORRECTED: tl.constexpr,
-) -> tl.tensor:
-    """The finished gradient of `x`, with `offset` and `slope` from `load_correction`."""
-    result = relu_backward(grad, affine(x, scale, shift)) * scale[None, :]
-    if CORRECTED:  # In eval mode `x` need not be finite.
-        result -= affine(x, slope, offset)
-    return result
-
-
-@triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`value` rounded to the nearest of `dtype`."""
     if _INTERPRETED and dtype == tl.bfloat16:

@@ -18,7 +18,7 @@ from .access import (
 )
 from .launch import Kernel, Launch, as_matrix, per_layout, strides
 from .operands import NormLike
-from .tiles import MERGE_TILE, Splits, ceil_div, tile_for
+from .tiles import MERGE_TILE, VECTOR_TILE, Splits, ceil_div, tile_for
 
 
 @triton.jit
@@ -32,6 +32,35 @@ def _merge_groups(
     merged = rough + tl.sum(share * (mean - rough[None, :]), 0)
     distance = mean - merged[None, :]
     return merged, tl.sum(squares + count * distance * distance, 0)
+
+
+@triton.jit
+def _merge_pair(
+    seen: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+    count: tl.tensor,
+    new_mean: tl.tensor,
+    new_squares: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Chan's formula for the stats of `seen` rows and of `count` more."""
+    step, share = new_mean - mean, count / (seen + count)
+    return mean + step * share, squares + new_squares + step * step * (seen * share)
+
+
+@triton.jit
+def add_stats(
+    mean: tl.tensor, squares: tl.tensor, seen: tl.tensor, tile: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add the first `count` rows of `tile`, `[channels, rows]`, to the stats of `seen` rows."""
+    valid = (tl.arange(0, tile.shape[1]) < count)[None, :]
+    seen, count = tl.cast(seen, tile.dtype), tl.cast(count, tile.dtype)
+    tile_mean = tl.sum(tl.where(valid, tile, 0.0), 1) / count
+    distance = tl.where(valid, tile - tile_mean[:, None], 0.0)
+    mean, squares = _merge_pair(
+        seen, mean, squares, count, tile_mean, tl.sum(distance * distance, 1)
+    )
+    return mean, squares
 
 
 @Kernel
@@ -74,10 +103,33 @@ def partial_stats_kernel(
     store_partials(partials, tl.program_id(0), channel, channels, split_mean, split_squares)
 
 
+@triton.jit
+def _merge_splits(
+    partials: tl.tensor,
+    rows: tl.tensor,
+    rows_per_split: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean and the squares of all rows. More than `SPLITS` splits go in several rounds."""
+    seen, mean, squares = load_partials(
+        partials, 0, rows, rows_per_split, channel, channels, SPLITS
+    )
+    for first in range(SPLITS, (rows - 1) // rows_per_split + 1, SPLITS):
+        count, new_mean, new_squares = load_partials(
+            partials, first, rows, rows_per_split, channel, channels, SPLITS
+        )
+        mean, squares = _merge_pair(seen, mean, squares, count, new_mean, new_squares)
+        seen += count
+    mean, squares = _merge_groups(seen, mean, squares)
+    return mean, squares
+
+
 @Kernel
 def merge_stats_kernel(
-    partials: tl.tensor,
     known_mean: tl.tensor,
+    partials: tl.tensor,
     known_var: tl.tensor,
     known: int,
     weight: tl.tensor,
@@ -95,15 +147,17 @@ def merge_stats_kernel(
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
     """The norm covers `known` channels whose stats are given, then `channels` in `partials`."""
-    dtype: tl.constexpr = partials.dtype.element_ty
+    dtype: tl.constexpr = out_mean.dtype.element_ty
     channel = tile_indices(0, TILE_CHANNELS)
-    count, means, squares = load_partials(
-        partials, rows, rows_per_split, channel - known, channels, TILE_ROWS
-    )
-    mean, squares = _merge_groups(count, means, squares)
-    var = squares / tl.cast(rows, dtype)
-    mean = tl.where(channel < known, load_vector(known_mean, channel, known), mean)
-    var = tl.where(channel < known, load_vector(known_var, channel, known), var)
+    mean = load_vector(known_mean, channel, known).to(dtype)
+    var = load_vector(known_var, channel, known).to(dtype)
+    if partials is not None:  # noqa: SIM102, since only this test is made at compile time.
+        if (tl.program_id(0) + 1) * TILE_CHANNELS > known:
+            new_mean, squares = _merge_splits(
+                partials, rows, rows_per_split, channel - known, channels, TILE_ROWS
+            )
+            mean = tl.where(channel < known, mean, new_mean)
+            var = tl.where(channel < known, var, squares / tl.cast(rows, dtype))
 
     all_channels = known + channels
     invstd = tl.rsqrt(var + tl.full((), eps, dtype))
@@ -128,10 +182,11 @@ def _partial_launch(x: Tensor, copy: Tensor | None) -> tuple[Launch, Splits]:
 
 @per_layout
 def _merge_launch(splits: Splits, all_channels: int, eps: float) -> Launch:
+    tile = MERGE_TILE if splits.number else VECTOR_TILE
     return Launch(
         merge_stats_kernel,
-        (ceil_div(all_channels, MERGE_TILE.channels), 1),
-        MERGE_TILE,
+        (ceil_div(all_channels, tile.channels), 1),
+        tile,
         (splits.rows, splits.channels),
         rows_per_split=splits.rows_per_split,
         known=all_channels - splits.channels,
@@ -156,10 +211,21 @@ def merge_stats(
     norm: NormLike, partials: Tensor, splits: Splits, known: NormLike | None = None
 ) -> None:
     """`partials` holds a mean and a sum of squared distances for each split."""
+    _fill(norm, (known or norm).mean, (known or norm).var, partials, splits)
+
+
+def copy_stats(norm: NormLike, mean: Tensor, var: Tensor) -> None:
+    """Fill the stats, scale and shift of `norm` from a given `mean` and `var`."""
+    _fill(norm, mean, var, None, Splits(0, 0, 0, 0))
+
+
+def _fill(
+    norm: NormLike, mean: Tensor, var: Tensor, partials: Tensor | None, splits: Splits
+) -> None:
     _merge_launch(splits, norm.mean.shape[0], norm.eps)(
+        known_mean=mean,
+        known_var=var,
         partials=partials,
-        known_mean=(known or norm).mean,
-        known_var=(known or norm).var,
         weight=norm.weight,
         bias=norm.bias,
         out_mean=norm.mean,

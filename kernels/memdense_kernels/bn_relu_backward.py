@@ -23,7 +23,7 @@ from .access import (
     within,
 )
 from .arithmetic import affine, relu_backward
-from .grad_sums import merge_sums
+from .grad_sums import merge_into_correction, merge_sums
 from .launch import Kernel, Launch, as_matrix, per_layout, pooling, strides
 from .operands import DeferredGradLike, NormGradsLike, NormLike, Size
 from .tiles import Splits, tile_for
@@ -167,21 +167,14 @@ def _backward_launch(
     return launch, splits
 
 
-def bn_relu_backward(
+def _partial_sums(
     grad: Tensor,
     x: Tensor,
     norm: NormLike,
-    norm_grads: NormGradsLike,
-    deferred: DeferredGradLike | None = None,
-    *,
-    accumulate: bool = False,
-    pool: Size = (),
-) -> None:
-    """Add these rows' share to `norm_grads`, and to `deferred` if there is one.
-
-    `deferred.values` is overwritten unless `accumulate` is set, and may then be `grad` itself.
-    With `pool`, `x` is `[images, *size, channels]`, and `grad` is that of its windows' averages.
-    """
+    deferred: DeferredGradLike | None,
+    accumulate: bool,
+    pool: Size,
+) -> tuple[Tensor, Splits]:
     out, dither = (deferred.values, deferred.dither) if deferred else (None, 1.0)
     launch, splits = _backward_launch(grad, x, out, accumulate, dither, pool)
     partials = splits.partials(norm.mean)
@@ -195,7 +188,33 @@ def bn_relu_backward(
         shift=norm.shift,
         partials=partials,
     )
+    return partials, splits
+
+
+def bn_relu_backward(
+    grad: Tensor,
+    x: Tensor,
+    norm: NormLike,
+    norm_grads: NormGradsLike,
+    deferred: DeferredGradLike,
+    *,
+    accumulate: bool,
+    pool: Size = (),
+) -> None:
+    """Add these rows' share to `norm_grads` and to `deferred`.
+
+    `deferred.values` is overwritten unless `accumulate` is set, and may then be `grad` itself.
+    With `pool`, `x` is `[images, *size, channels]`, and `grad` is that of its windows' averages.
+    """
+    partials, splits = _partial_sums(grad, x, norm, deferred, accumulate, pool)
     merge_sums(partials, splits, norm, norm_grads, deferred)
+
+
+def bn_relu_sums(
+    grad: Tensor, x: Tensor, norm: NormLike, norm_grads: NormGradsLike
+) -> Tensor | None:
+    """Add to `norm_grads`, and return the correction that `bn_relu_grad` takes."""
+    return merge_into_correction(*_partial_sums(grad, x, norm, None, False, ()), norm, norm_grads)
 
 
 @per_layout

@@ -1,14 +1,40 @@
-"""The finished gradient of BatchNorm + ReLU, for a norm that alone reads its input."""
+"""The finished gradient of BatchNorm + ReLU, for a norm that alone reads its input.
 
+With `d` the output's gradient where the ReLU is open, that is
+`scale * d - (offset + slope * x) / rows`. A *correction* is `offset` and `slope`, `[2, channels]`,
+or None for a norm in eval mode.
+"""
+
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from .access import aligned, load_tile, load_vector, store_tile, tile_indices, within
-from .arithmetic import bn_relu_input_grad
-from .grad_sums import correction_pointers, load_correction
+from .arithmetic import affine, relu_backward
 from .launch import Kernel, Launch, as_matrix, per_layout, strides
-from .operands import NormGradsLike, NormLike
+from .operands import NormLike
 from .tiles import tile_for
+
+
+@triton.jit
+def input_grad(
+    grad: tl.tensor,
+    x: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    correction: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    rows: tl.tensor,
+) -> tl.tensor:
+    """`grad` and `x` are tiles. The vectors are loaded here."""
+    scale, shift = load_vector(scale, channel, channels), load_vector(shift, channel, channels)
+    result = relu_backward(grad, affine(x, scale, shift)) * scale[None, :]
+    if correction is not None:
+        share = 1 / tl.cast(rows, scale.dtype)
+        slope = load_vector(correction + channels, channel, channels)
+        result -= affine(x, slope, load_vector(correction, channel, channels)) * share
+    return result
 
 
 @Kernel
@@ -19,12 +45,9 @@ def bn_relu_grad_kernel(
     x_stride: int,
     out: tl.tensor,
     out_stride: int,
-    mean: tl.tensor,
-    invstd: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_bias: tl.tensor,
+    correction: tl.tensor,
     rows: int,
     channels: int,
     ALIGN: tl.constexpr,
@@ -36,13 +59,7 @@ def bn_relu_grad_kernel(
     inside = within(row, rows, channel, channels)
     incoming = load_tile(grad, grad_stride, row, channel, inside, ALIGN)
     tile = load_tile(x, x_stride, row, channel, inside, ALIGN)
-    scale = load_vector(scale, channel, channels)
-    shift = load_vector(shift, channel, channels)
-    offset, slope = load_correction(
-        mean, invstd, scale, grad_weight, grad_bias, channel, channels, rows
-    )
-    corrected: tl.constexpr = grad_weight is not None
-    result = bn_relu_input_grad(incoming, tile, scale, shift, offset, slope, corrected)
+    result = input_grad(incoming, tile, scale, shift, correction, channel, channels, rows)
     store_tile(out, out_stride, row, channel, inside, result, ALIGN)
 
 
@@ -53,9 +70,9 @@ def _launch(grad: Tensor, x: Tensor, out: Tensor) -> Launch:
     return Launch(bn_relu_grad_kernel, tile.grid(x), tile, x.shape, **scalars)
 
 
-def bn_relu_grad(grad: Tensor, x: Tensor, norm: NormLike, sums: NormGradsLike, out: Tensor) -> None:
-    """Fill `out`, which may be `grad`, with the gradient of `x`, rounded once.
-
-    `sums` are the gradients of the norm's parameters, over all rows.
-    """
-    _launch(grad, x, out)(grad=grad, x=x, out=out, **correction_pointers(norm, sums))
+def bn_relu_grad(
+    grad: Tensor, x: Tensor, norm: NormLike, correction: Tensor | None, out: Tensor
+) -> None:
+    """Fill `out`, which may be `grad`, with the gradient of `x`, rounded once."""
+    launch = _launch(grad, x, out)
+    launch(grad=grad, x=x, out=out, scale=norm.scale, shift=norm.shift, correction=correction)

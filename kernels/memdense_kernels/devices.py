@@ -1,6 +1,7 @@
 """Where the kernels can run."""
 
 import functools
+import re
 
 import torch
 import triton
@@ -33,4 +34,6 @@ def card_of(device: torch.device) -> Card | None:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip or card.major < 8:
         return None
-    return Card(10 * card.major + card.minor, card.multi_processor_count)
+    # An H20 has an H100's instructions and bandwidth, and a seventh of its arithmetic.
+    slow_mma = bool(re.search(r"\bH20\b", card.name))
+    return Card(10 * card.major + card.minor, card.multi_processor_count, slow_mma=slow_mma)

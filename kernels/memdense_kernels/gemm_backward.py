@@ -13,7 +13,6 @@ from .access import (
     load_for_gemm,
     load_tile,
     load_vector,
-    split_rows,
     store_partials,
     store_tile,
     within,
@@ -30,13 +29,11 @@ def gemm_backward_kernel(
     dz: tl.tensor,
     dz_stride: int,
     x: tl.tensor,
-    x_stride: int,
     conv_weight: tl.tensor,
     conv_weight_stride: int,
     previous: tl.tensor,
-    previous_stride: int,
     out: tl.tensor,
-    out_stride: int,
+    x_stride: int,  # Of `previous` and `out` too.
     mean: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
@@ -68,21 +65,19 @@ def gemm_backward_kernel(
     weights = load_tile(conv_weight, conv_weight_stride, out_channel, channel, used, ALIGN)
     weights, identity = operand(weights, dtype, TF32), identity_matrix(TILE_CHANNELS, dtype)
 
-    first, stop = split_rows(split, rows_per_split, rows)
-    length = tl.cast(stop - first, tl.int32)
+    stop = tl.minimum((split + 1) * rows_per_split, rows)
     # Transposed, both GEMMs take `dz` from one copy in shared memory, and a channel's sums stay
     # within a few threads.
     wgrad = tl.zeros((TILE_CHANNELS, TILE_OUT), wide)
     total, centred_total = tl.zeros_like(scale), tl.zeros_like(scale)
     # `num_stages` on the loop also prefetches `previous`, which feeds no GEMM.
-    for start in tl.range(0, length, TILE_ROWS, num_stages=STAGES):
-        local = start + tl.arange(0, TILE_ROWS)
-        row, inside = first + local, within(local, length, channel, channels)
+    for start in tl.range(split * rows_per_split, stop, TILE_ROWS, num_stages=STAGES):
+        row = start + tl.arange(0, TILE_ROWS)
+        inside = within(row, stop, channel, channels)
         # Outside the matrix `dz` is zero, so nothing from there reaches wgrad or the sums.
-        present = within(local, length, out_channel, out_channels)
+        present = within(row, stop, out_channel, out_channels)
         grad = operand(load_tile(dz, dz_stride, row, out_channel, present, OUT_ALIGN), dtype, TF32)
-        stored = load_tile(previous, previous_stride, row, channel, inside, ALIGN)
-        tile = load_for_gemm(x, x_stride, row, local < length, channel, channels, identity, ALIGN)
+        tile = load_for_gemm(x, x_stride, row, row < stop, channel, channels, identity, ALIGN)
         normed = fma(tile, scale[:, None], shift[:, None])
         if wgrad_partials is not None:
             wgrad = dot(operand(relu(normed), dtype, TF32), grad, wgrad)
@@ -92,7 +87,8 @@ def gemm_backward_kernel(
         centred_total += tl.sum(masked_grad * (tile - mean[:, None]), 1)
         # Rounded first, as the plain model's is, which halves the bytes to transpose.
         step = tl.trans(narrow(masked_grad * (scale * DITHER)[:, None], dtype))
-        store_tile(out, out_stride, row, channel, inside, step.to(wide) + stored.to(wide), ALIGN)
+        stored = load_tile(previous, x_stride, row, channel, inside, ALIGN)
+        store_tile(out, x_stride, row, channel, inside, step.to(wide) + stored.to(wide), ALIGN)
 
     store_partials(partials, split, channel, channels, total, centred_total)
     if wgrad_partials is not None:
@@ -112,7 +108,7 @@ def _launch(
 ) -> tuple[Launch, Splits]:
     x, out_channels = as_matrix(x), conv_weight.shape[0]
     tile = gemm_backward_tile(card, x, out_channels)
-    assert tile
+    assert tile and as_matrix(out).stride() == x.stride()
     channel_tiles = tile.channel_tiles(x)
     splits = tile.splits_for_one_wave(card, x, channel_tiles)
     launch = Launch(
@@ -122,11 +118,10 @@ def _launch(
         x.shape,
         out_channels=out_channels,
         rows_per_split=splits.rows_per_split,
-        STAGES=tile.stages,
         DITHER=dither,
         TF32=card.tf32,
         **strides("OUT_ALIGN", dz=dz),
-        **strides(x=x, conv_weight=conv_weight.view(out_channels, -1), previous=out, out=out),
+        **strides(x=x, conv_weight=conv_weight.view(out_channels, -1)),
     )
     return launch, splits
 
@@ -144,7 +139,7 @@ def bn_relu_gemm_backward(
 ) -> None:
     """Take `dz` back through `relu(norm(x)) @ conv_weight.T`, where `has_gemm_backward`.
 
-    This adds to `norm_grads` and to `deferred`, and fills `wgrad`.
+    This adds to `norm_grads` and to `deferred`, whose values lie as `x` does, and fills `wgrad`.
     """
     out = deferred.values
     launch, splits = _launch(card, dz, x, conv_weight, out, deferred.dither)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import load_partials, load_vector, store_vector, tile_indices
+from .access import load_partials, load_vector, store_partials, store_vector, tile_indices
 from .arithmetic import bn_correction
 from .launch import Kernel, Launch, per_layout
 from .operands import DeferredGradLike, NormGradsLike, NormLike
@@ -43,6 +43,7 @@ def merge_sums_kernel(
     grad_bias: tl.tensor,
     offset: tl.tensor,
     slope: tl.tensor,
+    correction: tl.tensor,
     wgrad_partials: tl.tensor,
     wgrad: tl.tensor,
     wgrad_size: int,
@@ -57,20 +58,22 @@ def merge_sums_kernel(
     if chunk < 0:
         channel = tile_indices(0, TILE_CHANNELS)
         _, totals, centred_totals = load_partials(
-            partials, rows, rows_per_split, channel, channels, TILE_ROWS
+            partials, 0, rows, rows_per_split, channel, channels, TILE_ROWS
         )
         channel_invstd = load_vector(invstd, channel, channels)
         weight_sum, bias_sum = tl.sum(centred_totals, 0) * channel_invstd, tl.sum(totals, 0)
         _add_to(grad_weight, channel, channels, weight_sum)
         _add_to(grad_bias, channel, channels, bias_sum)
+        channel_mean = load_vector(mean, channel, channels)
+        channel_scale = load_vector(scale, channel, channels)
+        new_offset, new_slope = bn_correction(
+            channel_mean, channel_invstd, channel_scale, weight_sum, bias_sum
+        )
         if offset is not None:
-            channel_mean = load_vector(mean, channel, channels)
-            tile_scale = load_vector(scale, channel, channels)
-            new_offset, new_slope = bn_correction(
-                channel_mean, channel_invstd, tile_scale, weight_sum, bias_sum
-            )
             _add_to(offset, channel, channels, new_offset)
             _add_to(slope, channel, channels, new_slope)
+        if correction is not None:
+            store_partials(correction, 0, channel, channels, new_offset, new_slope)
     elif wgrad is not None:
         splits = (rows - 1) // rows_per_split + 1  # `tl.cdiv` would overflow near 2^31 rows.
         _sum_wgrad_splits(wgrad_partials, wgrad, chunk, splits, wgrad_size)
@@ -97,6 +100,7 @@ def merge_sums(
     deferred: DeferredGradLike | None,
     wgrad_partials: Tensor | None = None,
     wgrad: Tensor | None = None,
+    correction: Tensor | None = None,
 ) -> None:
     """Add to `norm_grads` and to the correction in `deferred`, and fill `wgrad`.
 
@@ -113,45 +117,24 @@ def merge_sums(
         grad_bias=norm_grads.bias,
         offset=corrected.offset if corrected else None,
         slope=corrected.slope if corrected else None,
+        correction=correction,
         wgrad_partials=wgrad_partials,
         wgrad=wgrad,
     )
 
 
-def correction_pointers(norm: NormLike, sums: NormGradsLike) -> dict[str, Tensor | None]:
-    """The arguments of a kernel that finishes the gradient of `norm`'s input."""
-    return {
-        "mean": norm.mean,
-        "invstd": norm.invstd,
-        "scale": norm.scale,
-        "shift": norm.shift,
-        "grad_weight": sums.weight if norm.use_batch_stats else None,
-        "grad_bias": sums.bias if norm.use_batch_stats else None,
-    }
+def merge_into_correction(
+    partials: Tensor,
+    splits: Splits,
+    norm: NormLike,
+    norm_grads: NormGradsLike,
+    wgrad_partials: Tensor | None = None,
+    wgrad: Tensor | None = None,
+) -> Tensor | None:
+    """`merge_sums` for a norm that alone reads its input.
 
-
-@triton.jit
-def load_correction(
-    mean: tl.tensor,
-    invstd: tl.tensor,
-    scale: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_bias: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    rows: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """`offset / rows` and `slope / rows` for a norm that alone reads its input.
-
-    `scale` is loaded already. The gradients are None for an eval-mode norm, whose terms are 0.
+    Returns `offset` and `slope` as `[2, channels]`, or None in eval mode.
     """
-    offset, slope = tl.zeros_like(scale), tl.zeros_like(scale)
-    if grad_weight is not None:
-        offset, slope = bn_correction(
-            load_vector(mean, channel, channels),
-            load_vector(invstd, channel, channels),
-            scale / tl.cast(rows, scale.dtype),
-            load_vector(grad_weight, channel, channels),
-            load_vector(grad_bias, channel, channels),
-        )
-    return offset, slope
+    correction = partials.new_empty(2, splits.channels) if norm.use_batch_stats else None
+    merge_sums(partials, splits, norm, norm_grads, None, wgrad_partials, wgrad, correction)
+    return correction

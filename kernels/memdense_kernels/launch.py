@@ -73,6 +73,7 @@ class Launch:
     ) -> None:
         scalars["rows"], scalars["channels"] = shape
         scalars["TILE_ROWS"], scalars["TILE_CHANNELS"], scalars["TILE_OUT"] = tile[:3]
+        scalars["STAGES"] = tile.stages
         # Triton passes an `int` argument in 32 bits, and wraps a larger one without a word.
         if (largest := max(kernel.sizes(scalars))) >= 2**31:
             raise ValueError(
@@ -113,7 +114,7 @@ class Launch:
         options = {"num_warps": self._tile.warps, "num_stages": self._tile.stages}
         if self._tile.out_channels:
             # Left to choose, the assembler spills a GEMM's registers to fit another program.
-            options["maxnreg"] = 255
+            options["maxnreg"] = self._tile.most_registers
         return self._kernel.jit[self._grid](*values, **options)
 
 
@@ -133,6 +134,12 @@ def strides(alignment: str = "ALIGN", /, **tensors: Tensor | None) -> dict[str, 
     }
     channels = [tensor.shape[-1] for tensor in tensors.values() if tensor is not None]
     return arguments | {alignment: gcd(8, *channels, *arguments.values())}
+
+
+def conv_scalars(shape: Size, conv_weight: Tensor) -> dict[str, int]:
+    """Kernel arguments for a 3x3 convolution of images of `shape`."""
+    out_channels, channels, *_ = conv_weight.shape
+    return {"H": shape[1], "W": shape[2], "CHANNELS": channels, "OUT_CHANNELS": out_channels}
 
 
 def pooling(x: Tensor, pool: Size) -> dict[str, int]:

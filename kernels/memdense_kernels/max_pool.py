@@ -7,6 +7,7 @@ maxima wins, and NaN beats any number.
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -20,12 +21,12 @@ from .access import (
     tile_indices,
     within,
 )
-from .arithmetic import affine, bn_relu_input_grad, narrow, relu
-from .bn_relu_backward import bn_relu_backward
-from .grad_sums import correction_pointers, load_correction
+from .arithmetic import affine, narrow, relu
+from .bn_relu_backward import bn_relu_sums
+from .bn_relu_grad import input_grad
 from .launch import Kernel, Launch, as_matrix, per_layout, strides
 from .operands import NormGradsLike, NormLike
-from .tiles import tile_for
+from .tiles import ceil_div, tile_for
 
 
 class Pooling(NamedTuple):
@@ -38,6 +39,11 @@ class Pooling(NamedTuple):
     SIDE: int
     STRIDE: int
     PADDING: int
+
+
+@triton.jit
+def _clamp(position: tl.tensor, side: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(position, 0), side - 1)
 
 
 @Kernel
@@ -76,20 +82,29 @@ def max_pool_kernel(
     best_input = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
     best_tap = tl.zeros((TILE_ROWS, TILE_CHANNELS), tl.int32)
     for tap in tl.static_range(SIDE * SIDE):
-        source, exists = row_at(image, top + tap // SIDE, left + tap % SIDE, H, W)
-        present = inside & exists[:, None]
-        tile = load_tile(x, x_stride, source, channel, present, ALIGN).to(scale.dtype)
-        # Rounded first, so that ties are those of the plain model.
-        activated = narrow(relu(affine(tile, scale, shift)), x.dtype.element_ty).to(scale.dtype)
-        wins = present & ((activated > best) | (activated != activated))
-        best = tl.where(wins, activated, best)
-        best_input = tl.where(wins, tile, best_input)
-        best_tap = tl.where(wins, tap, best_tap)
+        down, across = top + tap // SIDE, left + tap % SIDE
+        if taps is None:
+            # Padding is replaced by the nearest position, which lies in the window too. The ReLU
+            # and the rounding keep the order, so they can wait.
+            source, _ = row_at(image, _clamp(down, H), _clamp(across, W), H, W)
+            tile = load_tile(x, x_stride, source, channel, inside, ALIGN)
+            best = tl.maximum(best, affine(tile, scale, shift), propagate_nan=tl.PropagateNan.ALL)
+        else:
+            source, exists = row_at(image, down, across, H, W)
+            present = inside & exists[:, None]
+            tile = load_tile(x, x_stride, source, channel, present, ALIGN).to(scale.dtype)
+            # Rounded first, so that ties are those of the plain model.
+            activated = narrow(relu(affine(tile, scale, shift)), x.dtype.element_ty).to(scale.dtype)
+            wins = present & ((activated > best) | (activated != activated))
+            best = tl.where(wins, activated, best)
+            best_input = tl.where(wins, tile, best_input)
+            best_tap = tl.where(wins, tap, best_tap)
 
-    if taps is not None:
+    if taps is None:
+        store_tile(out, out_stride, row, channel, inside, relu(best), ALIGN)
+    else:
         store_tile(taps, taps_stride, row, channel, inside, best_tap, ALIGN)
-        best = best_input
-    store_tile(out, out_stride, row, channel, inside, best, ALIGN)
+        store_tile(out, out_stride, row, channel, inside, best_input, ALIGN)
 
 
 @Kernel
@@ -102,12 +117,10 @@ def max_pool_backward_kernel(
     x_stride: int,
     out: tl.tensor,
     out_stride: int,
-    mean: tl.tensor,
-    invstd: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_bias: tl.tensor,
+    correction: tl.tensor,
+    cells: int,
     rows: int,
     channels: int,
     H: int,
@@ -121,33 +134,34 @@ def max_pool_backward_kernel(
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
-    """Each element gathers from the windows that it won, so no two programs write to one place."""
-    row = tile_indices(0, TILE_ROWS)
+    """Each element gathers from the windows that it won, so no two programs write to one place.
+
+    A tile's row is a *cell*: one stride along both axes of the padded image. Each place in a cell
+    is the same tap of the same neighbouring windows, so those are known at compile time.
+    """
+    wide: tl.constexpr = scale.dtype.element_ty
+    cell = tile_indices(0, TILE_ROWS)
     channel, channels = tile_indices(1, TILE_CHANNELS), aligned(channels, ALIGN)
-    inside = within(row, rows, channel, channels)
-    scale = load_vector(scale, channel, channels)
-    shift = load_vector(shift, channel, channels)
-    offset, slope = load_correction(
-        mean, invstd, scale, grad_weight, grad_bias, channel, channels, rows
-    )
-    image, h, w = position_of(row, H, W)
-    h, w = h + PADDING, w + PADDING
+    inside = within(cell, cells, channel, channels)
+    image, h, w = position_of(cell, tl.cdiv(H + PADDING, STRIDE), tl.cdiv(W + PADDING, STRIDE))
 
-    REACH: tl.constexpr = (SIDE + STRIDE - 1) // STRIDE  # Windows over one element, per axis.
-    total = tl.zeros((TILE_ROWS, TILE_CHANNELS), scale.dtype)
-    for back in tl.static_range(REACH * REACH):
-        down, across = h // STRIDE - back // REACH, w // STRIDE - back % REACH
-        window, exists = row_at(image, down, across, H_out, W_out)
-        tap_h, tap_w = h - down * STRIDE, w - across * STRIDE
-        covered = inside & (exists & (tap_h < SIDE) & (tap_w < SIDE))[:, None]
-        winner = load_tile(taps, taps_stride, window, channel, covered, ALIGN)
-        incoming = load_tile(grad, grad_stride, window, channel, covered, ALIGN).to(scale.dtype)
-        own_tap = (tap_h * SIDE + tap_w).to(tl.int8)
-        total += tl.where(winner == own_tap[:, None], incoming, 0.0)
+    for place in tl.static_range(STRIDE * STRIDE):
+        total = tl.zeros((TILE_ROWS, TILE_CHANNELS), wide)
+        for tap_h in tl.static_range(place // STRIDE, SIDE, STRIDE):
+            for tap_w in tl.static_range(place % STRIDE, SIDE, STRIDE):
+                down, across = h - tap_h // STRIDE, w - tap_w // STRIDE
+                window, exists = row_at(image, down, across, H_out, W_out)
+                covered = inside & exists[:, None]
+                winner = load_tile(taps, taps_stride, window, channel, covered, ALIGN)
+                incoming = load_tile(grad, grad_stride, window, channel, covered, ALIGN)
+                total += tl.where(winner == tap_h * SIDE + tap_w, incoming.to(wide), 0.0)
 
-    tile = load_tile(x, x_stride, row, channel, inside, ALIGN)
-    result = bn_relu_input_grad(total, tile, scale, shift, offset, slope, grad_weight is not None)
-    store_tile(out, out_stride, row, channel, inside, result, ALIGN)
+        down, across = h * STRIDE + place // STRIDE, w * STRIDE + place % STRIDE
+        row, exists = row_at(image, down - PADDING, across - PADDING, H, W)
+        present = inside & exists[:, None]
+        tile = load_tile(x, x_stride, row, channel, present, ALIGN)
+        result = input_grad(total, tile, scale, shift, correction, channel, channels, rows)
+        store_tile(out, out_stride, row, channel, present, result, ALIGN)
 
 
 @per_layout
@@ -166,18 +180,28 @@ def bn_relu_max_pool(
 
 @per_layout
 def _backward_launch(grad: Tensor, taps: Tensor, x: Tensor, out: Tensor, window: Pooling) -> Launch:
-    x = as_matrix(x)
+    down, across = (ceil_div(side + window.PADDING, window.STRIDE) for side in window[:2])
+    cells, x = x.shape[0] * down * across, as_matrix(x)
     tile, scalars = tile_for(x), strides(grad=grad, taps=taps, x=x, out=out) | window._asdict()
-    return Launch(max_pool_backward_kernel, tile.grid(x), tile, x.shape, **scalars)
+    grid = (ceil_div(cells, tile.rows), tile.channel_tiles(x))
+    return Launch(max_pool_backward_kernel, grid, tile, x.shape, cells=cells, **scalars)
 
 
 def bn_relu_max_pool_backward(
     grad: Tensor, x: Tensor, norm: NormLike, norm_grads: NormGradsLike, window: Pooling, out: Tensor
 ) -> None:
-    """Fill `out`, which may be `x`, with the gradient of `x`. `norm_grads` must start as zeros."""
+    """Fill `out`, which may be `x`, with the gradient of `x`."""
     winners, taps = x.new_empty(grad.shape), x.new_empty(grad.shape, dtype=torch.int8)
     bn_relu_max_pool(x, norm, window, winners, taps)
     # Only the winners have a gradient, so the norm's sums need no more than them.
-    bn_relu_backward(grad, winners, norm, norm_grads)
+    correction = bn_relu_sums(grad, winners, norm, norm_grads)
     launch = _backward_launch(grad, taps, x, out, window)
-    launch(grad=grad, taps=taps, x=x, out=out, **correction_pointers(norm, norm_grads))
+    launch(
+        grad=grad,
+        taps=taps,
+        x=x,
+        out=out,
+        scale=norm.scale,
+        shift=norm.shift,
+        correction=correction,
+    )

@@ -4,14 +4,19 @@ Tiles come from fixed tables. Autotuning would compile once per channel count, a
 clone the buffers that the kernels update in place.
 """
 
+from math import gcd
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-# A reduction leaves at most this many partial results per channel, whatever the row count.
+# A reduction that loops over its rows leaves at most this many partial results per channel.
 MAX_SPLITS = 512
 # Enough programs to fill the largest GPU several times over.
 _REDUCTION_PROGRAMS = 1024
+REGISTERS_PER_SM = 2**16
+# Kernels that are short of registers count rows in 32 bits, and need room to step past the last.
+MOST_INT32_ROWS = 2**30
 
 
 class Card(NamedTuple):
@@ -20,11 +25,16 @@ class Card(NamedTuple):
     capability: int  # 90 for sm_90.
     num_sms: int
     tf32: bool = True  # Whether float32 operands are rounded as tensor cores need them.
+    slow_mma: bool = False  # Whether its tensor cores are far slower than others of its kind.
 
     @property
     def large_smem(self) -> bool:
         """sm_90 and sm_100 multiply from shared memory, and have over twice as much as sm_86."""
         return self.capability // 10 in (9, 10)
+
+    def convolves(self, dtype: torch.dtype) -> bool:
+        """Whether the 3x3's and the stem's kernels take `dtype`. The interpreter takes any."""
+        return dtype.itemsize == 2 or not self.tf32
 
 
 def ceil_div(total: int, step: int) -> int:
@@ -56,12 +66,21 @@ class Tile(NamedTuple):
     stages: int = 3  # Of the pipeline that feeds a GEMM.
     programs_per_sm: int = 1  # How many of a GEMM's programs are resident at once.
 
+    @property
+    def most_registers(self) -> int:
+        """Of a thread, if `programs_per_sm` are to fit. They are handed out in eights."""
+        return min(REGISTERS_PER_SM // (32 * self.warps * self.programs_per_sm) // 8 * 8, 255)
+
     def grid(self, x: Tensor) -> tuple[int, int]:
         """One program for each tile of `x`."""
         return ceil_div(x.shape[0], self.rows), self.channel_tiles(x)
 
     def channel_tiles(self, x: Tensor) -> int:
         return ceil_div(x.shape[1], self.channels)
+
+    def out_tiles(self, out_channels: int) -> int:
+        assert self.out_channels
+        return ceil_div(out_channels, self.out_channels)
 
     def splits(self, x: Tensor, most: int | None = None) -> Splits:
         """Split the rows of `x` for a reduction."""
@@ -77,6 +96,7 @@ class Tile(NamedTuple):
 
 # One program merges all the partial results of a few channels.
 MERGE_TILE = Tile(rows=MAX_SPLITS, channels=8)
+VECTOR_TILE = Tile(rows=1, channels=256)
 _TILES = (Tile(rows=128, channels=16), Tile(rows=64, channels=32), Tile(rows=32, channels=64))
 
 
@@ -86,7 +106,7 @@ def tile_for(x: Tensor) -> Tile:
     return tile._replace(rows=tile.rows // 4) if x.element_size() == 8 else tile
 
 
-def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
+def gemm_stats_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
     """A large tile if most SMs then get one, or else a small one."""
     channels = max(128 // x.element_size(), 16)  # Each step reads 128 bytes of a row.
     # 192 output channels are three tiles of 64, but would waste a quarter of two of 128.
@@ -97,15 +117,78 @@ def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
     return Tile(rows, channels, tile_out, stages=4 if card.large_smem else 3)
 
 
+def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
+    """Several programs share an SM, so that one's epilogue hides behind another's loads."""
+    if x.element_size() != 2 or out_channels > 128:
+        return gemm_stats_tile(card, x, out_channels)._replace(stages=3)
+    # The operands take registers unless they are multiplied from shared memory.
+    programs = 3 if card.large_smem and _alignment(x, out_channels) == 8 else 2
+    return Tile(64, 64, 64 if out_channels <= 64 else 128, warps=4, programs_per_sm=programs)
+
+
 def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
     """None if no tile fits. A program holds the wgrad of all `out_channels` in registers."""
-    tile_out = max(next_power_of_2(out_channels), 64)
-    if x.element_size() == 2:
-        if tile_out <= 128:
-            return Tile(32, 64, tile_out, warps=4, programs_per_sm=2)
-        return Tile(32, 64, tile_out, warps=4, programs_per_sm=2) if tile_out == 256 else None
-    # float32 needs twice the room, and unaligned would get an 8-wide TF32 MMA, which has been
-    # reported to fault. float64 comes here only in the interpreter.
-    aligned = (x.shape[1] | x.stride(0) | out_channels) % 4 == 0
-    fits = x.element_size() == 8 or (card.large_smem and aligned)
-    return Tile(16, 128, tile_out) if fits and tile_out <= 128 else None
+    tile_out, alignment = max(next_power_of_2(out_channels), 64), _alignment(x, out_channels)
+    # Narrow loads take more registers for their addresses.
+    if x.shape[0] >= MOST_INT32_ROWS or tile_out > (256 if alignment == 8 else 128):
+        return None
+    if x.element_size() != 2:
+        # float32 needs twice the room, and unaligned would get an 8-wide TF32 MMA, which has been
+        # reported to fault. float64 comes here only in the interpreter.
+        fits = x.element_size() == 8 or (card.large_smem and alignment >= 4)
+        return Tile(16, 128, tile_out) if fits and tile_out <= 128 else None
+    if tile_out == 256 and not (card.large_smem or card.capability == 80):
+        return Tile(16, 64, tile_out)
+    rows = 32 if card.large_smem and (alignment >= 4 or tile_out == 64) else 16
+    return Tile(rows, 64, tile_out, warps=4, programs_per_sm=2)
+
+
+def _alignment(x: Tensor, out_channels: int) -> int:
+    return gcd(8, x.shape[1], x.stride(0), out_channels)
+
+
+def _is_aligned_3x3(card: Card, x: Tensor, conv_weight: Tensor) -> bool:
+    """Whether this is a 3x3 over images, with channels that can be prefetched."""
+    out_channels, channels, *size = conv_weight.shape
+    small = x.shape[:-1].numel() < MOST_INT32_ROWS
+    typed = x.dtype == conv_weight.dtype and card.convolves(x.dtype)
+    packed = x.is_contiguous() and conv_weight.movedim(1, -1).is_contiguous()
+    return size == [3, 3] and small and typed and packed and channels % 8 == out_channels % 4 == 0
+
+
+def _conv_tile_out(conv_weight: Tensor) -> int:
+    return max(next_power_of_2(conv_weight.shape[0]), 16)
+
+
+def conv_forward_tile(card: Card, x: Tensor, conv_weight: Tensor) -> Tile | None:
+    """None where cuDNN is better. With few rows, the tiles are shorter and take fewer steps."""
+    if not _is_aligned_3x3(card, x, conv_weight) or conv_weight.shape[0] > 64:
+        return None
+    tile_out = _conv_tile_out(conv_weight)
+    if x.shape[:-1].numel() > 150 * card.num_sms:
+        return Tile(128, 64, tile_out, warps=4, programs_per_sm=3)
+    return Tile(64, 64 if conv_weight.shape[1] % 128 else 128, tile_out, warps=4, programs_per_sm=3)
+
+
+def conv_wgrad_tile(card: Card, x: Tensor, conv_weight: Tensor) -> Tile | None:
+    """None where cuDNN is better. A program holds the wgrad of all nine taps in registers."""
+    # Computing dgrad twice pays only with arithmetic to spare. On sm_80 the tile also spills, and
+    # on sm_100 only one program fits on an SM.
+    fast = card.capability == 90 and not card.slow_mma
+    if not (fast and _is_aligned_3x3(card, x, conv_weight)) or conv_weight.shape[0] > 32:
+        return None
+    return Tile(32, 64, _conv_tile_out(conv_weight), warps=4, programs_per_sm=2)
+
+
+def conv_dgrad_tile(conv_weight: Tensor) -> Tile:
+    if conv_weight.shape[1] <= 64:
+        return Tile(64, 64, _conv_tile_out(conv_weight), warps=4, programs_per_sm=4)
+    return Tile(64, 128, _conv_tile_out(conv_weight), programs_per_sm=2)
+
+
+def stem_tile(window_elements: int) -> Tile:
+    return Tile(32, window_elements, 64, warps=4, programs_per_sm=2)
+
+
+def fold_tile(channels: int) -> Tile:
+    return Tile(min(2048 // channels, 128), channels, warps=4)

@@ -9,8 +9,6 @@ from torch import nn
 
 import memdense
 from memdense.engine.ops import operands
-from memdense.engine.ops.backends.gemm_ops import GemmOps
-from memdense.engine.ops.backends.select import select_ops
 from memdense_kernels import tiles
 from support import CPU, SMALL, chunks_of, distance, fused, in_float64, loss_of, model_pair, step
 
@@ -184,8 +182,11 @@ def large_tiles(target, monkeypatch):
     if target.interpreted:  # It takes milliseconds per tile, whatever the tile's size.
         monkeypatch.setattr(tiles, "_TILES", [tiles.Tile(rows=2**14, channels=16)])
         large = tiles.Tile(rows=2**14, channels=16, out_channels=16)
-        monkeypatch.setattr("memdense_kernels.gemm_forward.gemm_forward_tile", lambda *_: large)
-        monkeypatch.setattr("memdense_kernels.gemm_backward.gemm_backward_tile", lambda *_: large)
+        for name in ("gemm_forward", "gemm_stats", "gemm_backward"):
+            monkeypatch.setattr(f"memdense_kernels.{name}.{name}_tile", lambda *_: large)
+        for name in ("conv_forward", "conv_wgrad", "conv_dgrad"):
+            wide = large._replace(rows=2**13)  # A Triton tensor has at most 2^20 elements.
+            monkeypatch.setattr(f"memdense_kernels.{name}.{name}_tile", lambda *_, t=wide: t)
 
 
 def test_the_batch_correction_survives_bfloat16_rounding(target, large_tiles):
@@ -201,6 +202,5 @@ def test_that_size_is_large_enough_to_lose_an_undithered_correction(
     monkeypatch.setattr(operands, "_DITHER", 1.0)
     conv1, conv2 = weight_gradient_errors(target, backend=target.backend)
     assert conv2 > 0.1
-    # The fused 1x1 backward corrects `norm2`'s gradient in float32, so it needs no dither.
-    in_float32 = isinstance(select_ops(target.backend, target.device, torch.bfloat16), GemmOps)
-    assert (conv1 < 0.1) if in_float32 else (conv1 > 0.1)
+    # The kernels correct `norm2`'s gradient before they round it, so it needs no dither.
+    assert (conv1 < 0.1) if target.backend == "triton" else (conv1 > 0.1)

@@ -4,11 +4,7 @@ Usage: `python compile_kernels.py 90`. Prints one JSON record per binary.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -16,12 +12,15 @@ import triton
 
 import memdense
 from bench.absent_gpu import absent_gpu, run_self_check
+from bench.loop_report import report
 from memdense_kernels.launch import forget_layouts
 
 
-def usual(growth_rate=32):
+def usual(growth_rate=32, num_init_features=64):
     """Its first block takes the large tiles, and its second the small ones."""
-    model = memdense.DenseNet121((6, 2), growth_rate, backend="triton")
+    model = memdense.DenseNet121(
+        (6, 2), growth_rate, num_init_features=num_init_features, backend="triton"
+    )
     return model, torch.zeros(2, 3, 288, 288)
 
 
@@ -43,9 +42,10 @@ def launch_everything():
         run_self_check(autocast or torch.float32)
         if autocast != torch.float16:  # It gets the same code as bfloat16.
             train(*odd_widths(), autocast)
-    train(*usual(48), torch.bfloat16)
-    for shape in ((2, 3, 4096), (2, 3, 24, 24, 24)):
-        model = memdense.DenseNet121((1, 1), spatial_dims=len(shape) - 2, backend="triton")
+    train(*usual(48, 96), torch.bfloat16)
+    for shape in ((2, 3, 4096), (2, 1, 64, 64), (2, 1, 24, 24, 24), (2, 3, 24, 24, 24)):
+        options = {"in_channels": shape[1], "spatial_dims": len(shape) - 2, "backend": "triton"}
+        model = memdense.DenseNet121((1, 1), **options)
         train(model, torch.zeros(shape), torch.bfloat16)
     model, x = usual()
     train(model.eval(), x, torch.bfloat16)
@@ -75,34 +75,15 @@ def require_tritons_own_launches(launches):
         assert cached == launched() != []
 
 
-def resources(binary):
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(binary.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-        usage = subprocess.check_output(command, text=True)
-    found = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    ptx = binary.asm["ptx"]
-    return {
-        "registers": found["REG"],
-        "spilled_bytes": found["STACK"] + found["LOCAL"],
-        "shared_bytes": binary.metadata.shared,
-        "wide_loads": bool(
-            re.search(r"ld\.global\.v4\.b32|ld\.global\.v2\.b64|cp\.async\.cg", ptx)
-        ),
-        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
-    }
-
-
 def main(capability):
     with absent_gpu(capability) as launches:
         launch_everything()
         binaries = {launch.binary.hash: launch for launch in launches}
         require_tritons_own_launches(launches)
     records = [
-        {"kernel": binary.name, "element": binary.src.signature.get("x")}
+        {"kernel": binary.name, "element": next(iter(binary.src.signature.values()))}
         | scalars
-        | resources(binary)
+        | report(binary)._asdict()
         for binary, scalars, *_ in binaries.values()
     ]
     print(json.dumps(records))

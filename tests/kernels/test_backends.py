@@ -70,11 +70,23 @@ def test_nvidias_override_turns_tf32_off(monkeypatch, value, gemms):
 
 @pytest.mark.parametrize(("major", "hip", "fused"), [(7, None, 0), (8, None, 1), (9, "6.4", 0)])
 def test_the_gemms_need_an_nvidia_card_from_sm_80_on(monkeypatch, major, hip, fused):
-    card = SimpleNamespace(major=major, minor=5, multi_processor_count=40)
+    card = SimpleNamespace(major=major, minor=5, multi_processor_count=40, name="A card")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.version, "hip", hip)
     found = memdense_kernels.card_of.__wrapped__(torch.device("cuda"))
-    assert found == ((85, 40, True) if fused else None)
+    assert found == ((85, 40, True, False) if fused else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "fused"),
+    [("H100 PCIe", 9, True), ("H200", 9, True), ("H20-3e", 9, False), ("A100", 8, False)],
+)
+def test_dgrad_is_computed_twice_only_with_arithmetic_to_spare(monkeypatch, name, major, fused):
+    found = SimpleNamespace(major=major, minor=0, multi_processor_count=78, name=f"NVIDIA {name}")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    card = memdense_kernels.card_of.__wrapped__(torch.device("cuda"))
+    grad, conv_weight = torch.empty(1, 4, 4, 32).half(), torch.empty(32, 3, 3, 128).half()
+    assert memdense_kernels.has_conv_backward(card, grad, conv_weight.movedim(-1, 1)) is fused
 
 
 def test_a_lower_matmul_precision_does_not_reach_the_convolutions():
@@ -108,6 +120,8 @@ def fail_to_build(*args, **kwargs):
         ("batch_stats", lambda norm, *args: norm.mean.fill_(torch.nan), "mean is nan"),
         ("bn_relu_backward", lambda *args, **kwargs: None, "weight gradient is"),
         ("apply_bn_correction", lambda *args: None, "input gradient is"),
+        ("bn_relu_grad", lambda *args: None, "finished gradient is"),
+        ("copy_stats", lambda *args: None, "shift in eval mode is"),
         ("bn_relu_max_pool", lambda *args: None, "maximum is"),
         ("bn_relu_max_pool_backward", lambda *args: None, "gradient of the maximum is"),
     ],
@@ -128,7 +142,11 @@ def test_faulty_kernels_warn_once_and_give_way(
     ("launcher", "stand_in", "cause"),
     [
         ("bn_relu_gemm", fail_to_build, "Failed to find C compiler"),
+        ("bn_relu_gemm_stats", lambda *args: None, "GEMM at"),
         ("bn_relu_gemm_backward", lambda *args, **kwargs: None, "wgrad at"),
+        ("conv", lambda *args: None, "3x3 is"),
+        ("stem_conv", lambda *args: None, "stem is"),
+        ("stem_wgrad", lambda *args: None, "stem's wgrad is"),
     ],
 )
 def test_faulty_gemms_leave_the_other_kernels_in_use(
@@ -136,10 +154,8 @@ def test_faulty_gemms_leave_the_other_kernels_in_use(
 ):
     if not GemmOps.card_of(kernel_device):
         pytest.skip("this card runs no gemms")
-    assert type(checked_ops(kernel_device, torch.float16, True)) is GemmOps
-    select._choice.cache_clear()
     monkeypatch.setattr(memdense_kernels, launcher, stand_in)
-    with pytest.warns(memdense.FallbackWarning, match=f"1x1 kernels.*{cause}"):
+    with pytest.warns(memdense.FallbackWarning, match=f"GEMM kernels.*{cause}"):
         assert type(checked_ops(kernel_device, torch.float16, True)) is TritonOps
 
 

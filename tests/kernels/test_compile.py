@@ -9,11 +9,14 @@ from pathlib import Path
 import pytest
 
 import memdense_kernels
+from bench.absent_gpu import SHARED_KIB
 from support import run_python
 
-# The most shared memory that a block may opt in to, in KiB.
-SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227}
-GEMMS = {"gemm_forward_kernel", "gemm_backward_kernel"}
+CONV_BACKWARD = {"conv_wgrad_kernel", "conv_dgrad_kernel"}
+GEMMS = {
+    *("gemm_stats_kernel", "gemm_forward_kernel", "gemm_backward_kernel", "conv_forward_kernel"),
+    *("stem_forward_kernel", "stem_wgrad_kernel", *CONV_BACKWARD),
+}
 
 
 def kernel_names():
@@ -27,19 +30,22 @@ def compiled():
     """Each card's binaries, compiled two cards at a time."""
     script = Path(__file__).with_name("compile_kernels.py")
     with ThreadPoolExecutor(2) as pool:
-        yield {card: pool.submit(run_python, script, card) for card in SHARED_MEMORY}
+        yield {card: pool.submit(run_python, script, card) for card in SHARED_KIB}
 
 
-@pytest.mark.parametrize("card", SHARED_MEMORY, ids="sm_{}".format)
+@pytest.mark.parametrize("card", SHARED_KIB, ids="sm_{}".format)
 def test_every_launch_compiles_well(compiled, card):
     binaries = json.loads(compiled[card].result())
-    expected = kernel_names() - (GEMMS if card < 80 else set())
+    expected = kernel_names() - (CONV_BACKWARD if card != 90 else set())
+    expected -= GEMMS | {"fold_kernel"} if card < 80 else set()
     assert {binary["kernel"] for binary in binaries} == expected
     assert [b for b in binaries if b["spilled_bytes"]] == []
-    assert [b for b in binaries if b["shared_bytes"] > 1024 * SHARED_MEMORY[card]] == []
+    assert [b for b in binaries if b["shared_bytes"] > 1024 * SHARED_KIB[card]] == []
     assert [b for b in binaries if b["kernel"] in GEMMS and not b["tensor_cores"]] == []
 
-    aligned = [binary for binary in binaries if binary.get("ALIGN") == 8]
-    assert [b for b in aligned if not b["wide_loads"]] == []
-    for name in expected - {"merge_stats_kernel", "merge_sums_kernel"}:
+    aligned = [b for b in binaries if b.get("ALIGN", 8 * (b["kernel"] in GEMMS)) == 8]
+    assert [b for b in aligned if b["kernel"] in GEMMS and b["awaited_loads"]] == []
+    # A grey image's folded pixel is 8 bytes.
+    assert [b for b in aligned if not (b["wide_loads"] or "stem" in b["kernel"])] == []
+    for name in expected - {"merge_stats_kernel", "merge_sums_kernel", "fold_kernel"}:
         assert {"*fp16", "*bf16"} <= {b["element"] for b in aligned if b["kernel"] == name}

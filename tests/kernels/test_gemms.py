@@ -1,11 +1,8 @@
 """The fused 1x1 kernels against their float64 twins, with every tile and in every type."""
 
-from functools import partial
-
 import pytest
 import torch
 
-import memdense_kernels
 from memdense.engine.ops.backends import weight_casts
 from memdense.engine.ops.backends.gemm_ops import GemmOps
 from memdense.engine.ops.backends.torch_ops import TorchOps
@@ -34,29 +31,6 @@ every_shape = pytest.mark.parametrize(("shape", "out_channels"), SHAPES.values()
 every_type = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str
 )
-
-
-@pytest.fixture(params=[1, 1000], ids=["large tiles", "small tiles"])
-def gemms(request, target):
-    """With one SM, a program also takes several tiles in turn."""
-    card = target.backend == "triton" and GemmOps.card_of(target.device)
-    if not card:
-        pytest.skip("no gemms on this target")
-    return GemmOps(card._replace(num_sms=request.param, tf32=True))
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """The names of the gemm launchers that have been called."""
-    names = set()
-
-    def spy(launcher, *args, **kwargs):
-        names.add(launcher.__name__)
-        launcher(*args, **kwargs)
-
-    for name in ("bn_relu_gemm", "bn_relu_gemm_backward"):
-        monkeypatch.setattr(memdense_kernels, name, partial(spy, getattr(memdense_kernels, name)))
-    return names
 
 
 def operand_type(dtype):
@@ -91,7 +65,7 @@ def test_forward(target, gemms, launched, shape, out_channels, dtype, keep):
     )
     activated, kept = gemms.bottleneck(*operands, compute_stats=True, keep=keep)
     again, z = gemms.bottleneck(*operands, compute_stats=False, keep=True)
-    assert launched == {"bn_relu_gemm"}
+    assert launched == {"bn_relu_gemm_stats", "bn_relu_gemm"}
 
     assert_rounded(z, exact_z, times=2, dtype=operand_type(dtype))
     # Backward relies on a recomputation that repeats forward exactly.
@@ -162,7 +136,7 @@ def test_moments_of_a_gemm_with_a_large_mean(target, gemms):
 def test_a_whole_model_runs_the_gemms(target, gemms, launched):
     _, model = model_pair(target, torch.float32)
     step(model, target.images(2, 3, 16, 16, dtype=torch.float32), autocast=torch.bfloat16)
-    assert launched == {"bn_relu_gemm", "bn_relu_gemm_backward"}
+    assert launched >= {"bn_relu_gemm_stats", "bn_relu_gemm", "bn_relu_gemm_backward", "conv"}
 
 
 @pytest.mark.parametrize("elements", [150, 2**20], ids=["in chunks", "whole"])

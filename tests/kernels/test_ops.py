@@ -83,6 +83,39 @@ def test_batch_stats(target, ops, shape, dtype, known):
     assert_surroundings_untouched(copy[:, known:], buffer)
 
 
+@every_dtype
+def test_copy_stats(target, ops, dtype):
+    """A 16-bit model has 16-bit running stats."""
+    weight, bias, mean, var = torch.rand(4, 300).add(0.1).to(target.device, dtype)
+    norm = without_stats(
+        moved(exact_norm(torch.ones(2, 300), weight.cpu(), bias.cpu()), target.device, dtype)
+    )
+    ops.copy_stats(norm._replace(weight=weight, bias=bias), mean, var)
+    invstd = (var.double() + norm.eps).rsqrt()
+    exact = (mean, var, invstd, weight * invstd, bias - mean * (weight * invstd))
+    for result, expected in zip(norm[4:-1], exact, strict=True):
+        assert_rounded(result, expected)
+
+
+@every_shape
+@every_dtype
+@pytest.mark.parametrize("use_batch_stats", [True, False])
+def test_bn_relu_grad(target, ops, shape, dtype, use_batch_stats):
+    x, grad, _, norm = random_case((max(shape[0], 9), *shape[1:]), dtype)
+    norm, shape = norm._replace(use_batch_stats=use_batch_stats), (len(x), *shape[1:])
+
+    def run(ops, device, dtype):
+        (data, _), (values, buffer) = (in_buffer(t, shape, device, dtype) for t in (x, grad))
+        norm_grads = NormGrads(*zero_vectors(data))
+        ops.bn_relu_grad(values, data, moved(norm, device, dtype), norm_grads, out=values)
+        return buffer, values, *norm_grads
+
+    buffer, *results = run(ops, target.device, dtype)
+    for result, exact in zip(results, run(TorchOps(), CPU.device, torch.float64)[1:], strict=True):
+        assert_rounded(result, exact, times=2)
+    assert_surroundings_untouched(results[0], buffer)
+
+
 @every_shape
 @every_dtype
 @pytest.mark.parametrize("in_place", [False, True], ids=["apart", "in place"])

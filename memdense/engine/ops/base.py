@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._utils.geometry import Window
 from . import aten
 from .aten import Pool
-from .batch_stats import sync_batch_stats
+from .batch_stats import fill_scale_shift, sync_batch_stats
 from .chunks import Chunk, chunk_elements, cut_chunks
 from .operands import BnConv, DeferredGrad, Norm, NormGrads, accumulator_dtype, row_count
 
@@ -65,13 +65,16 @@ class Ops(ABC):
         self.local_batch_stats(norm, x, known, copy)
         sync_batch_stats(norm, x, known)
 
+    def copy_stats(self, norm: Norm, mean: Tensor, var: Tensor) -> None:
+        """Fill the stats, scale and shift of `norm` from running stats."""
+        norm.mean.copy_(mean)
+        norm.var.copy_(var)
+        fill_scale_shift(norm)
+
     def bn_relu_grad(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
-        """Fill `out`, which may be `grad`, with the gradient of an `x` that only `norm` reads.
-
-        `norm_grads` must start as zeros.
-        """
+        """Fill `out`, which may be `grad`, with the gradient of an `x` that only `norm` reads."""
         deferred = DeferredGrad.over(out)
         self.bn_relu_backward(grad, x, norm, norm_grads, deferred, accumulate=False)
         self.finish_grad(deferred, x, out, norm)
@@ -129,6 +132,18 @@ class Ops(ABC):
         self, grad: Tensor, x: Tensor, conv_weight: Tensor, needs_wgrad: bool
     ) -> tuple[Tensor, Tensor | None]:
         return aten.conv_backward(grad, x, conv_weight, needs_wgrad)
+
+    def stem_conv(
+        self, x: Tensor, conv_weight: Tensor, window: Window, norm: Norm | None = None
+    ) -> Tensor:
+        """Convolve an `x` of any type and layout, and take the `batch_stats` of any `norm`."""
+        y = aten.convolve(aten.pack(x, conv_weight.dtype), conv_weight, window)
+        if norm:
+            self.batch_stats(norm, y)
+        return y
+
+    def stem_wgrad(self, grad: Tensor, x: Tensor, conv_weight: Tensor, window: Window) -> Tensor:
+        return aten.conv_wgrad(grad, aten.pack(x, conv_weight.dtype), conv_weight, window)
 
     def image_groups(self, x: Tensor, elements: int) -> list[slice]:
         """How to divide a batch in inference, when its largest activation has `elements`."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .operands import Norm, NormGrads, row_count
+from .operands import Norm, row_count
 
 
 def merge_stats(
@@ -37,8 +37,8 @@ def sync_batch_stats(norm: Norm, x: Tensor, known: Norm | None = None) -> None:
     fill_scale_shift(norm)
 
 
-def correcting_sums(norm: Norm, norm_grads: NormGrads, x: Tensor) -> NormGrads:
-    """The sums that, divided by the rows of `x`, correct its gradient for the batch stats."""
-    if norm.sync and norm.use_batch_stats:
-        return NormGrads(*norm.sync.share_of_sums(row_count(x), *norm_grads))
-    return norm_grads
+def sync_correction(norm: Norm, correction: Tensor | None, x: Tensor) -> Tensor | None:
+    """`offset` and `slope`, `[2, channels]`, with those of the other ranks' rows added."""
+    if norm.sync is None or correction is None:
+        return correction
+    return torch.stack(tuple(norm.sync.share_of_sums(row_count(x), *correction)))

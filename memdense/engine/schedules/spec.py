@@ -93,7 +93,7 @@ class GroupSpec(NamedTuple):
         with torch.autocast(x.device.type, enabled=False):
             stats = stats_spec(self.norms, self.dtype, x.device).empty().zero_()
             operands = self.operands(Saved((), stats, params, masks), ops, inference)
-            fill_from_running(stats, operands.norms, running)
+            fill_from_running(ops, stats, operands.norms, running)
             if needs_backward:
                 return [*self.schedule.forward(ops, x, operands), stats]
             if inference:

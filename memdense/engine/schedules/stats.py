@@ -4,11 +4,14 @@ Its rows are `mean`, `var`, `invstd`, `scale` and `shift`, with the norms side b
 """
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..ops.base import Ops
 from ..ops.operands import Norm, accumulator_dtype
 from ..ops.sync_group import SyncGroup
 from .base import TensorSpec
@@ -61,7 +64,9 @@ def norms_over(
     return list(map(Norm._make, fields))
 
 
-def fill_from_running(stats: Tensor, norms: Sequence[Norm], running: Sequence[Tensor]) -> None:
+def fill_from_running(
+    ops: Ops, stats: Tensor, norms: Sequence[Norm], running: Sequence[Tensor]
+) -> None:
     """Fill the stats of all norms in eval mode. `running` holds a mean and a variance for each.
 
     These are copies, since a later training pass may move the buffers before this one's backward.
@@ -71,18 +76,15 @@ def fill_from_running(stats: Tensor, norms: Sequence[Norm], running: Sequence[Te
     pairs = zip(running[::2], running[1::2], strict=True)
     # The others get batch stats later. Until then any vector of the right length will do.
     sources = [
-        (n.weight, n.bias, *((n.weight, n.weight) if n.use_batch_stats else next(pairs)))
+        (n.eps, n.weight, n.bias, *((n.weight, n.weight) if n.use_batch_stats else next(pairs)))
         for n in norms
     ]
-    weight, bias, old_mean, old_var = (torch.cat(vectors) for vectors in zip(*sources, strict=True))
-    mean, var, invstd, scale, shift = stats[:, : weight.shape[0]]
-    mean.copy_(old_mean)
-    var.copy_(old_var)
-    epsilons = [norm.eps for norm in norms]
-    if len(set(epsilons)) == 1:
-        torch.add(var, epsilons[0], out=invstd)
-    else:
-        invstd.copy_(var)
-        torch._foreach_add_(list(split_norms(invstd, norms)), epsilons)
-    torch.mul(weight, invstd.rsqrt_(), out=scale)
-    torch.addcmul(bias, mean, scale, value=-1, out=shift)
+    start = 0
+    # Neighbours with one eps, which is usually all of them, count as one wide norm.
+    for eps, alike in groupby(sources, itemgetter(0)):
+        _, weights, biases, means, variances = zip(*alike, strict=True)
+        # Parameters and buffers may differ in type, which would make one `cat` slow.
+        weight, bias = torch.cat(weights + biases).chunk(2)
+        own = stats[:, start : (start := start + weight.shape[0])]
+        joined = Norm._make((weight, bias, eps, False, *own, None))
+        ops.copy_stats(joined, *torch.cat(means + variances).chunk(2))

@@ -48,10 +48,9 @@ class StemSchedule(SavesInput):
         (conv_weight,), (norm,), _ = operands
 
         def pooled(group: slice) -> Tensor:
-            y = aten.convolve(aten.pack(x, conv_weight.dtype), conv_weight[group], self.conv)
             own = norm.sliced(group)
-            if own.use_batch_stats:
-                ops.batch_stats(own, y)
+            measured = own if own.use_batch_stats else None
+            y = ops.stem_conv(x, conv_weight[group], self.conv, measured)
             return ops.bn_relu_max_pool(y, own, self.pool)
 
         return [_joined([pooled(group) for group in self._groups(norm.channels)], -1)]
@@ -66,20 +65,22 @@ class StemSchedule(SavesInput):
     ) -> Tensor | None:
         assert grads[0] is not None
         (conv_weight,), (norm,), _ = operands
-        x = aten.pack(saved[0], conv_weight.dtype)
+        (x,) = saved
         wgrads, dx = [], None
         for group in self._groups(norm.channels):
             grad = ops.bn_relu_max_pool_grad(
                 aten.pack(grads[0][..., group]),
-                aten.convolve(x, conv_weight[group], self.conv),
+                ops.stem_conv(x, conv_weight[group], self.conv),
                 norm.sliced(group),
                 out.norms[0].sliced(group),
                 self.pool,
             )
             if out.needs_wgrad[0]:
-                wgrads.append(aten.conv_wgrad(grad, x, conv_weight[group], self.conv))
+                wgrads.append(ops.stem_wgrad(grad, x, conv_weight[group], self.conv))
             if out.needs_dx:
-                share = aten.conv_backward(grad, x, conv_weight[group], False, self.conv)[0]
+                like = grad.new_empty(x.shape)
+                share = aten.conv_backward(grad, like, conv_weight[group], False, self.conv)[0]
+                del like
                 dx = share if dx is None else share.add_(dx)
             del grad
         if wgrads:

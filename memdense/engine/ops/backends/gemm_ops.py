@@ -1,4 +1,4 @@
-"""The Triton ops with the 1x1 convolutions fused in as GEMMs, for cards from sm_80 on."""
+"""The Triton ops with the convolutions fused in as GEMMs, for cards from sm_80 on."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,12 @@ from torch import Tensor
 
 import memdense_kernels as kernels
 
+from ...._utils.geometry import Window
 from ..aten import Pool
 from ..base import Ops
-from ..batch_stats import sync_batch_stats
+from ..batch_stats import sync_batch_stats, sync_correction
 from ..operands import BnConv, DeferredGrad, Norm, accumulator_dtype
+from .folded_stem import FoldedStem
 from .triton_ops import TritonOps
 
 
@@ -56,13 +58,39 @@ class GemmOps(TritonOps):
         stores_z = compute_stats and (keep or 2 * channels > 3 * out_channels)
         stored = None if not stores_z else activated if z is None else z
         if compute_stats:
-            kernels.bn_relu_gemm(*operands, z=stored)
+            kernels.bn_relu_gemm_stats(*operands, stored)
             sync_batch_stats(second, x)
         if stored is None:
             kernels.bn_relu_gemm(*operands, z=z, activated=activated)
         else:
             kernels.bn_relu(stored, second, activated)
         return activated, z
+
+    def convolve_into(
+        self, x: Tensor, conv_weight: Tensor, out: Tensor, norm: Norm | None, known: Norm | None
+    ) -> None:
+        if not (out.dtype == x.dtype and kernels.has_conv(self.card, x, conv_weight)):
+            return super().convolve_into(x, conv_weight, out, norm, known)
+        kernels.conv(self.card, x, conv_weight, out, norm, known)
+        if norm:
+            sync_batch_stats(norm, out, known)
+
+    def bottleneck_grad(
+        self, grad: Tensor, x: Tensor, z: Tensor | None, first: BnConv, last: BnConv
+    ) -> tuple[Tensor, Tensor | None]:
+        norm, norm_grads, conv_weight, _ = last
+        fused = kernels.has_conv_backward(self.card, grad, conv_weight)
+        if not (fused and _is_gemm(x, first.conv_weight)):
+            return super().bottleneck_grad(grad, x, z, first, last)
+        dz, wgrad = grad.new_empty(*grad.shape[:-1], conv_weight.shape[1]), _empty_wgrad(last)
+        if z is None:  # Its gradient takes its place, so the peak holds one tensor of this size.
+            kernels.bn_relu_gemm(self.card, x, first.norm, first.conv_weight, norm, z=(z := dz))
+        correction = kernels.bn_relu_conv_wgrad(
+            self.card, grad, z, norm, norm_grads, conv_weight, wgrad
+        )
+        correction = sync_correction(norm, correction, z)
+        kernels.bn_relu_conv_dgrad(grad, z, norm, correction, conv_weight, out=dz)
+        return dz, wgrad
 
     def bn_relu_conv_backward(
         self,
@@ -85,3 +113,20 @@ class GemmOps(TritonOps):
             self.card, grad, x, norm, norm_grads, conv_weight, deferred=deferred, wgrad=wgrad
         )
         return wgrad
+
+    def stem_conv(
+        self, x: Tensor, conv_weight: Tensor, window: Window, norm: Norm | None = None
+    ) -> Tensor:
+        stem = FoldedStem.of(x, window) if self.card.convolves(conv_weight.dtype) else None
+        if not stem:
+            return super().stem_conv(x, conv_weight, window, norm)
+        y = stem.convolve(self.card, x, conv_weight, norm)
+        if norm:
+            (sync_batch_stats if stem.is_2d else self.batch_stats)(norm, y)
+        return y
+
+    def stem_wgrad(self, grad: Tensor, x: Tensor, conv_weight: Tensor, window: Window) -> Tensor:
+        stem = FoldedStem.of(x, window) if self.card.convolves(conv_weight.dtype) else None
+        if not stem:
+            return super().stem_wgrad(grad, x, conv_weight, window)
+        return stem.wgrad(self.card, grad, x)

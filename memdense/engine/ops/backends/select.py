@@ -102,7 +102,7 @@ class _Choice:
 
     def _warn(self, cause: str) -> None:
         torch_ops = self._chosen.name == "torch"
-        lost, used = ("Triton", "torch ops") if torch_ops else ("1x1", "convolutions")
+        lost, used = ("Triton", "torch ops") if torch_ops else ("GEMM", "convolutions")
         message = (
             f"memdense's {lost} kernels cannot be used for {self._dtype} on {self._device}, so "
             f"slower {used} run instead: {cause}"

@@ -12,6 +12,8 @@ from .torch_ops import TorchOps
 _POSITIONS, _CHANNELS = (3, 15, 13), 80
 # Channels in and out, which between them take every shape of tile. The first is DenseNet-121's.
 _GEMM_SHAPES = ((_CHANNELS, 128), (36, 48), (70, 48))
+_WIDE_GEMM = (_CHANNELS, 192)  # Only its backward pass has a tile of its own.
+_STEM_CONV = Window((7, 7), (2, 2), (3, 3), (1, 1))
 _POOL = (2, 2)
 _STEM_POOLING = Window((3, 3), (2, 2), (1, 1), (1, 1))
 
@@ -26,10 +28,12 @@ def require_agreement(ops: Ops, device: torch.device, dtype: torch.dtype) -> Non
     # TF32 has float16's digits.
     rounding = torch.finfo(torch.float16 if gemms and dtype == torch.float32 else dtype).eps
     tolerance = max(2 * rounding, 1000 * torch.finfo(accumulator_dtype(dtype)).eps)
-    samples = _Samples(torch.device("cpu"), dtype)
+    cpu = torch.device("cpu")
     # The first call may come under the user's autocast.
     with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-        twins = (_exercise_gemms if gemms else _exercise_norms)(TorchOps(), samples)
+        twins = (_exercise_gemms if gemms else _exercise_norms)(TorchOps(), _Samples(cpu, dtype))
+        if gemms and dtype.itemsize == 2:  # A CPU may round a 16-bit 3x3 after each tap.
+            twins |= _exercise_convs(TorchOps(), _Samples(cpu, torch.float32))
         variants = exercise(ops, device, dtype)
     for results in variants:
         for name, result in results.items():
@@ -41,7 +45,11 @@ def require_agreement(ops: Ops, device: torch.device, dtype: torch.dtype) -> Non
 
 def exercise(ops: Ops, device: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
     """Results by name: those of the GEMMs with each of their tiles, or else of the other ops."""
-    gemms = [_exercise_gemms(v, _Samples(device, dtype)) for v in ops.gemm_variants()]
+    gemms = [
+        exercised(variant, _Samples(device, dtype))
+        for exercised in (_exercise_gemms, _exercise_convs)[: 2 if dtype.itemsize == 2 else 1]
+        for variant in ops.gemm_variants()
+    ]
     return gemms or [_exercise_norms(ops, _Samples(device, dtype))]
 
 
@@ -64,6 +72,14 @@ class _Samples:
         weight, bias, *vectors = self.dense(7, channels, dtype=accumulator_dtype(self._dtype))
         return Norm(weight, bias, 1e-5, True, *vectors)
 
+    def conv_weight(self, out_channels: int, channels: int, side: int) -> Tensor:
+        """Channels-last, as `cast_conv_weights` leaves it."""
+        return (self.dense(out_channels, side, side, channels) / 64).movedim(-1, 1)
+
+    def bn_conv(self, out_channels: int, channels: int, side: int) -> BnConv:
+        norm, conv_weight = self.norm(channels), self.conv_weight(out_channels, channels, side)
+        return BnConv(norm, NormGrads(*zero_vectors(norm.scale)), conv_weight, needs_wgrad=True)
+
 
 def _exercise_norms(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
     x, norm, measured = samples.buffer_slice(), samples.norm(_CHANNELS), samples.norm(_CHANNELS)
@@ -71,7 +87,10 @@ def _exercise_norms(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
     norm_grads = NormGrads(*zero_vectors(x))
 
     ops.local_batch_stats(measured, x, copy=copy)
+    running = samples.norm(_CHANNELS)
+    ops.copy_stats(running, norm.mean, norm.var.abs() + 1)
     results = {
+        "shift in eval mode": running.shift,
         "mean": measured.mean,
         "variance": measured.var,
         "shift": measured.shift,
@@ -94,40 +113,66 @@ def _exercise_norms(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
 
 
 def _exercise_gemms(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
+    cases = [(_gemm_forward, shape) for shape in _GEMM_SHAPES]
+    cases += [(_gemm_backward, shape) for shape in (*_GEMM_SHAPES, _WIDE_GEMM)]
     return {
         f"{name} at {channels} by {out_channels} channels": result
-        for channels, out_channels in _GEMM_SHAPES
-        for name, result in _exercise_gemm(ops, samples, channels, out_channels).items()
+        for case, (channels, out_channels) in cases
+        for name, result in case(ops, samples, channels, out_channels).items()
     }
 
 
-def _exercise_gemm(
+def _gemm_forward(
     ops: Ops, samples: _Samples, channels: int, out_channels: int
 ) -> dict[str, Tensor]:
-    x, conv_weight = (
-        samples.buffer_slice(channels),
-        samples.dense(out_channels, channels, 1, 1) / 64,
-    )
-    first, second, measured = (
-        samples.norm(each) for each in (channels, out_channels, out_channels)
-    )
-    ops.bottleneck(x, first, conv_weight, measured, compute_stats=True, keep=True)
-    activated, stored_z = ops.bottleneck(
-        x, first, conv_weight, second, compute_stats=False, keep=True
-    )
-
-    grad = samples.dense(*_POSITIONS, out_channels)
-    deferred = DeferredGrad.over(samples.buffer_slice(channels))
-    bn_conv = BnConv(first, NormGrads(*zero_vectors(x)), conv_weight, True)
-    wgrad = ops.bn_relu_conv_backward(grad, x, bn_conv, deferred)
-    assert stored_z is not None and wgrad is not None
+    x, conv_weight = samples.buffer_slice(channels), samples.conv_weight(out_channels, channels, 1)
+    first, second, measured = map(samples.norm, (channels, out_channels, out_channels))
+    _, z = ops.bottleneck(x, first, conv_weight, measured, compute_stats=True, keep=True)
+    activated, _ = ops.bottleneck(x, first, conv_weight, second, compute_stats=False, keep=False)
+    assert z is not None
     return {
-        "GEMM": stored_z,
+        "GEMM": z,
         "GEMM's mean": measured.mean,
         "GEMM's variance": measured.var,
         "GEMM's activation": activated,
+    }
+
+
+def _gemm_backward(
+    ops: Ops, samples: _Samples, channels: int, out_channels: int
+) -> dict[str, Tensor]:
+    x, grad = samples.buffer_slice(channels), samples.dense(*_POSITIONS, out_channels)
+    deferred = DeferredGrad.over(samples.buffer_slice(channels))
+    bn_conv = samples.bn_conv(out_channels, channels, 1)
+    wgrad = ops.bn_relu_conv_backward(grad, x, bn_conv, deferred)
+    assert wgrad is not None
+    return {
         "wgrad": wgrad,
         "gradient of the GEMM's input": deferred.values,
         "gradient of the GEMM's norm": bn_conv.norm_grads.weight,
         "correction of the GEMM's input": deferred.offset,
+    }
+
+
+def _exercise_convs(ops: Ops, samples: _Samples) -> dict[str, Tensor]:
+    """DenseNet-121's 3x3 and stem."""
+    first, last = samples.bn_conv(128, _CHANNELS, 1), samples.bn_conv(32, 128, 3)
+    z, grad = samples.dense(*_POSITIONS, 128), samples.dense(*_POSITIONS, 32)
+    y, measured = samples.buffer_slice(32), samples.norm(32)
+    ops.convolve_into(z, last.conv_weight, y, measured, None)
+    dz, wgrad = ops.bottleneck_grad(grad, samples.buffer_slice(), z, first, last)
+    assert wgrad is not None
+
+    images, stem_norm = samples.dense(*_POSITIONS, 3), samples.norm(64)
+    stem = (samples.conv_weight(64, 3, 7), _STEM_CONV)
+    convolved = ops.stem_conv(images, *stem, stem_norm)
+    return {
+        "3x3": y,
+        "3x3's variance": measured.var,
+        "3x3's wgrad": wgrad,
+        "3x3's dgrad": dz,
+        "gradient of the 3x3's norm": last.norm_grads.weight,
+        "stem": convolved,
+        "stem's variance": stem_norm.var,
+        "stem's wgrad": ops.stem_wgrad(samples.dense(*convolved.shape), images, *stem),
     }

@@ -12,12 +12,12 @@ from ...._utils.geometry import Window
 from .. import aten
 from ..aten import Pool
 from ..base import Ops
-from ..batch_stats import correcting_sums
+from ..batch_stats import sync_correction
 from ..chunks import Chunk, chunk_elements, cut_chunks
 from ..operands import DeferredGrad, Norm, NormGrads
 from . import weight_casts
 
-# The max-pooling kernels unroll their window.
+# The max-pooling kernels unroll their window and their stride.
 _WIDEST_WINDOW = 4
 
 
@@ -25,7 +25,7 @@ def _pooling(x: Tensor, window: Window) -> kernels.Pooling | None:
     """`window` over `x`, if the kernels take it: 2-D, small, square and not dilated."""
     (side, *_), (stride, *_), (padding, *_), _ = window
     square = Window((side, side), (stride, stride), (padding, padding), (1, 1))
-    if window != square or side > _WIDEST_WINDOW:
+    if window != square or max(side, stride) > _WIDEST_WINDOW:
         return None
     _, H, W, _ = x.shape
     H_out, W_out = window.output_size((H, W))
@@ -40,6 +40,9 @@ class TritonOps(Ops):
         self, norm: Norm, x: Tensor, known: Norm | None = None, copy: Tensor | None = None
     ) -> None:
         kernels.batch_stats(norm, x, known, copy)
+
+    def copy_stats(self, norm: Norm, mean: Tensor, var: Tensor) -> None:
+        kernels.copy_stats(norm, mean, var)
 
     def bn_relu(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         kernels.bn_relu(x, norm, out)
@@ -69,8 +72,8 @@ class TritonOps(Ops):
     def bn_relu_grad(
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, out: Tensor
     ) -> None:
-        kernels.bn_relu_backward(grad, x, norm, norm_grads)
-        kernels.bn_relu_grad(grad, x, norm, correcting_sums(norm, norm_grads, x), out)
+        correction = kernels.bn_relu_sums(grad, x, norm, norm_grads)
+        kernels.bn_relu_grad(grad, x, norm, sync_correction(norm, correction, x), out)
 
     def apply_bn_correction(self, deferred: DeferredGrad, x: Tensor, out: Tensor) -> None:
         kernels.apply_bn_correction(deferred, x, out)
