@@ -1,5 +1,7 @@
 """`recompute`: which bottlenecks are kept, and what that does to memory and results."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -8,7 +10,7 @@ import memdense
 from memdense.measure.meters import peak_bytes
 from memdense.measure.step import Batch
 from memdense.models import ModelSpec
-from support import CPU, assert_same, counting_ops, fused, model_pair, step
+from support import CPU, assert_same, chunks_of, counting_ops, fused, model_pair, step
 
 MODES = ("always", "auto", "never")
 
@@ -36,6 +38,34 @@ def test_densenet121_keeps_its_last_two_blocks_or_more():
     always, auto, never = (recomputed_layers(memdense.DenseNet121(recompute=m), x) for m in MODES)
     assert (always, never) == (58, 0)
     assert 6 <= auto <= 18
+
+
+@pytest.mark.parametrize("mode", ["always", "never"])
+@pytest.mark.parametrize("edit", ["nothing", "dropout", "eval", "frozen"])
+def test_a_cpu_goes_through_the_first_block_a_few_images_at_a_time(mode, edit):
+    config = {"growth_rate": 4, "block_config": (2, 1), "num_init_features": 8, "stem": "cifar"}
+    plain, efficient = model_pair(CPU, **config, recompute=mode)
+    x = CPU.images(17, 3, 6, 5)
+    for model in (plain, efficient):
+        model.train(edit != "eval").features.denseblock1.requires_grad_(edit != "frozen")
+    if edit == "dropout":  # The same seed gives the efficient model the same masks.
+        efficient.features.denseblock1.denselayer2.drop_rate = 0.3
+        plain = copy.deepcopy(efficient)
+    torch.manual_seed(0)
+    expected = step(plain, x)
+    torch.manual_seed(0)
+    with chunks_of(2**11), fused(CPU) as counts:
+        assert_same(step(efficient, x), expected)
+    assert counts["torch", "bottleneck_grad"] == 1  # The second block's.
+
+
+def test_the_peak_holds_one_tensor_of_a_bottlenecks_size():
+    block = memdense.DenseNet121().features[4:6]
+    x = torch.randn(32, 64, 28, 28).to(memory_format=torch.channels_last)
+    with chunks_of(2**17):
+        peak = peak_bytes(lambda: block(x).sum().backward(), x.device)
+    # The buffer, its gradient, the bottleneck's, a layer's output's, and the transition's output.
+    assert peak < 1.08 * 4 * x[:, 0].numel() * (256 + 256 + 128 + 32 + 32)
 
 
 def freeze_the_first_block(model):

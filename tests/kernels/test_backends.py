@@ -93,7 +93,7 @@ def test_a_lower_matmul_precision_does_not_reach_the_convolutions():
     matmul = torch.backends.mkldnn.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert not select_ops("auto", torch.device("cpu"), torch.float32).onednn_gemm
+        assert select_ops("auto", torch.device("cpu"), torch.float32).gemm == "convolution"
     finally:
         matmul.fp32_precision = before
 

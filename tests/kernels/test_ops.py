@@ -272,10 +272,28 @@ def test_the_cpus_own_ops(dtype, use_batch_stats, elements):
         return activated, values, incoming, *first, *second
 
     with chunks_of(elements):
-        results = run(CpuOps(onednn_gemm=False), dtype)
+        results = run(CpuOps("convolution"), dtype)
     exact = run(TorchOps(), torch.float64, DeferredGrad.over(x.to(dtype)).dither)
     for result, expected in zip(results, exact, strict=True):
         assert_rounded(result, expected, times=2)
+
+
+@pytest.mark.parametrize("route", ["mm", "onednn"])
+@pytest.mark.parametrize("rows", [3, 40, 200, 700])
+def test_every_route_of_the_cpus_1x1(route, rows):
+    x, grad, weight = (
+        torch.randn(1, 1, rows, 20),
+        torch.randn(1, 1, rows, 8),
+        torch.randn(8, 20, 1, 1),
+    )
+
+    def run(ops, x, grad, weight):
+        return ops.convolve(x, weight), *ops.conv_backward(grad, x, weight, needs_wgrad=True)
+
+    exact = run(TorchOps(), x.double(), grad.double(), weight.double())
+    for result, expected in zip(run(CpuOps(route), x, grad, weight), exact, strict=True):
+        assert result.shape == expected.shape
+        assert_rounded(result, expected)
 
 
 def test_reductions_over_many_tiles_per_program(target, ops, monkeypatch):

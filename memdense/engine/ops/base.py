@@ -15,7 +15,7 @@ from . import aten
 from .aten import Pool
 from .batch_stats import fill_scale_shift, sync_batch_stats
 from .chunks import Chunk, chunk_elements, cut_chunks
-from .operands import BnConv, DeferredGrad, Norm, NormGrads, accumulator_dtype, row_count
+from .operands import BnConv, DeferredGrad, Norm, NormGrads, add_wgrad, row_count
 
 
 class Ops(ABC):
@@ -108,12 +108,21 @@ class Ops(ABC):
         self, grad: Tensor, x: Tensor, norm: Norm, norm_grads: NormGrads, window: Window
     ) -> Tensor:
         """The gradient of `x`, which may be overwritten."""
-        # Ordered so that no more than two tensors of the size of `x` exist at a time.
-        positions = aten.max_pool(self.activate(x, norm, x.dtype), window)[1]
-        grad = aten.max_pool_backward(grad, x, positions, window)
-        del positions
-        self.bn_relu_grad(grad, x, norm, norm_grads, out=grad)
-        return grad
+
+        def unpooled(images: slice) -> Tensor:
+            # The ReLU's output is freed before its gradient is allocated.
+            positions = aten.max_pool(self.activate(x[images], norm, x.dtype), window)[1]
+            return aten.max_pool_backward(grad[images], x[images], positions, window)
+
+        groups = self.image_groups(x, x.numel())
+        if len(groups) == 1:
+            dx = unpooled(groups[0])
+        else:
+            dx = torch.empty_like(x)
+            for images in groups:
+                dx[images] = unpooled(images)
+        self.bn_relu_grad(dx, x, norm, norm_grads, out=dx)
+        return dx
 
     def convolve(self, x: Tensor, conv_weight: Tensor) -> Tensor:
         return aten.convolve(x, conv_weight)
@@ -146,7 +155,7 @@ class Ops(ABC):
         return aten.conv_wgrad(grad, aten.pack(x, conv_weight.dtype), conv_weight, window)
 
     def image_groups(self, x: Tensor, elements: int) -> list[slice]:
-        """How to divide a batch in inference, when its largest activation has `elements`."""
+        """How to divide a batch so that an activation of `elements` stays in cache."""
         return [slice(None)]
 
     def chunks(self, x: Tensor, conv_weight: Tensor, pool: Pool) -> list[Chunk]:
@@ -208,10 +217,7 @@ class Ops(ABC):
         total = None
         for source, target in chunks:
             share = backward(grad[target], x[source], deferred.with_values(deferred.values[source]))
-            if share is not None:
-                total = (
-                    share.to(accumulator_dtype(share.dtype)) if total is None else total.add_(share)
-                )
+            total = add_wgrad(total, share)
         return total
 
     def bottleneck(

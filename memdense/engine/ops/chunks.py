@@ -12,6 +12,7 @@ from torch import Tensor
 # On a CPU a chunk should stay in cache. On an accelerator it should be worth a launch.
 _CPU_ELEMENTS = 2**21
 _ACCELERATOR_BYTES = 2**24
+_FEWEST_GROUPS = 8
 _cpu_divisor = ContextVar("cpu_divisor", default=1)
 
 
@@ -54,6 +55,16 @@ def even_cuts(total: int, most: int) -> list[slice]:
     """Cover `range(total)` with few slices, near equal, none longer than `max(most, 1)`."""
     step = ceil(total / ceil(total / max(most, 1)))
     return [slice(*ends) for ends in pairwise([*range(0, total, step), total])]
+
+
+def bottleneck_groups(images: int, elements: int) -> list[slice]:
+    """The images to take at a time, on a CPU, so as not to hold a bottleneck of `elements` whole.
+
+    Empty if a group's temporaries would take most of what that saves.
+    """
+    if images < _FEWEST_GROUPS or elements < 2 * _CPU_ELEMENTS:
+        return []
+    return even_cuts(images, min(images // _FEWEST_GROUPS, _CPU_ELEMENTS // 2 * images // elements))
 
 
 def cut_chunks(x: Tensor, conv_weight: Tensor, pool: int, elements: int) -> list[Chunk]:

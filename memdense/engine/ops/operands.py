@@ -28,6 +28,13 @@ def row_count(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
 
 
+def add_wgrad(total: Tensor | None, share: Tensor | None) -> Tensor | None:
+    """Add a chunk's wgrad, if it has one, to those of the chunks before it."""
+    if share is None:
+        return None
+    return share.to(accumulator_dtype(share.dtype)) if total is None else total.add_(share)
+
+
 def zero_vectors(like: Tensor) -> tuple[Tensor, Tensor]:
     """Two accumulators with an element for each channel of `like`."""
     dtype, channels = accumulator_dtype(like.dtype), like.shape[-1]

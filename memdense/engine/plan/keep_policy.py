@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..._utils.torch_private import has_saved_tensor_hooks
+from ..ops.chunks import bottleneck_groups
 from ..schedules.block import BlockSchedule
 from .group import FusedGroup
 
@@ -21,15 +22,20 @@ Recompute = Literal["auto", "always", "never"]
 _USABLE = 0.9
 # After the last block come a norm, a ReLU and pooling, each with a result or gradient of its size.
 _HEAD_BUFFERS = 4
+# A CPU recomputes a bottleneck a second time if that takes this share off the peak.
+_WORTH_RECOMPUTING = 1 / 8
 
 
 class _Footprint(NamedTuple):
     """A block's bytes, for each position of the first block's input."""
 
     buffer: float  # Held from its forward pass to the end of its backward pass.
-    working: float  # During its backward pass only.
+    working: float  # During its backward pass only, with a bottleneck and its gradient.
     gradients: float  # Of its conv weights.
     bottlenecks: list[float]
+    in_place: (
+        bool  # Whether a bottleneck's gradient may be written over it, as a GPU's kernel does.
+    )
 
 
 def choose_kept(
@@ -50,7 +56,8 @@ def choose_kept(
         return chosen
 
     footprints = _footprints([(groups[index], block) for index, block in blocks])
-    room = _room(footprints, accumulating)
+    at_peak = _is_lean_on_cpu(groups[blocks[0][0]], footprints[0])
+    room = _room(footprints, at_peak, accumulating)
     # The last layers first: they read the most channels for each one that they would keep.
     for number in reversed(range(len(blocks))):
         index, block = blocks[number]
@@ -61,7 +68,8 @@ def choose_kept(
                 break
             room[number:] = [left - size for left in room[number:]]
             keep_from -= 1
-        spec = groups[index].spec._replace(schedule=replace(block, keep_from=keep_from))
+        block = replace(block, keep_from=keep_from, at_peak=at_peak and number == 0)
+        spec = groups[index].spec._replace(schedule=block)
         chosen[index] = replace(groups[index], spec=spec)
     return chosen
 
@@ -92,15 +100,28 @@ def _footprints(blocks: Sequence[tuple[FusedGroup, BlockSchedule]]) -> list[_Foo
         growth = (block.out_channels - block.in_channels) / len(block.layers) * element
         working = buffer + 2 * max(bottlenecks) + growth
         gradients = sum(w.numel() * w.dtype.itemsize for w in conv_weights if w.requires_grad)
-        footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks))
+        in_place = group.spec.dtype.itemsize == 2 and len(group.input.shape) == 4
+        footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks, in_place))
         share /= prod(block.pool)
     return footprints
 
 
-def _room(footprints: Sequence[_Footprint], accumulating: bool) -> list[float]:
+def _is_lean_on_cpu(group: FusedGroup, footprint: _Footprint) -> bool:
+    """Whether a CPU should go through this, the first block, with no whole bottleneck."""
+    bottleneck = max(footprint.bottlenecks)
+    pays = bottleneck >= _WORTH_RECOMPUTING * (footprint.buffer + footprint.working)
+    if not (pays and group.conv_weights[0].is_cpu):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    elements = group.rows * int(bottleneck) // group.spec.dtype.itemsize
+    return bool(bottleneck_groups(group.input.shape[0], elements))
+
+
+def _room(footprints: Sequence[_Footprint], at_peak: bool, accumulating: bool) -> list[float]:
     """How far each block's backward pass stays below the peak, when nothing is kept."""
     buffers, needs, peak = 0.0, [], 0.0
-    for index, (buffer, working, gradients, _) in enumerate(footprints):
+    for index, (buffer, working, gradients, bottlenecks, in_place) in enumerate(footprints):
         buffers += buffer
         # A gradient that is added to an existing one is freed at once.
         later = 0.0 if accumulating else sum(each.gradients for each in footprints[index + 1 :])
@@ -108,6 +129,9 @@ def _room(footprints: Sequence[_Footprint], accumulating: bool) -> list[float]:
         # backward pass starts with none of its own gradients, and ends with them all.
         head = _HEAD_BUFFERS * buffer if index == len(footprints) - 1 else 0.0
         needs.append(buffers + max(working, head) + gradients + later)
-        start, end = _USABLE * (buffers + working), _USABLE * (buffers + buffer) + gradients
+        spared = max(bottlenecks) if in_place or (at_peak and index == 0) else 0.0
+        # The kernels that work in place have no temporaries to allow for, and the others hold more.
+        start = (1 if in_place and not at_peak else _USABLE) * (buffers + working - spared)
+        end = _USABLE * (buffers + buffer) + gradients
         peak = max(peak, max(start, end) + later)
     return [peak - need for need in needs]

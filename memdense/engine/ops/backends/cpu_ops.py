@@ -1,7 +1,8 @@
 """The torch ops as a CPU runs them fastest."""
 
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,25 +11,33 @@ from torch import Tensor
 from ...._utils.torch_private import onednn_linear
 from .. import aten
 from ..aten import Pool
-from ..chunks import even_cuts, tile_elements
-from ..operands import DeferredGrad, Norm, NormGrads, as_rows, row_count
+from ..chunks import bottleneck_groups, even_cuts, tile_elements
+from ..operands import BnConv, DeferredGrad, Norm, NormGrads, add_wgrad, as_rows, row_count
 from .torch_ops import TorchOps, add_sums, relu_backward, row_tiles
 
 _batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default
-# Up to here oneDNN's fixed cost per call outweighs what it gains on `mm`.
+# With AVX-512, oneDNN is up to twice as fast as `mm`. Up to here its cost per call undoes that.
 _FEW_ROWS = 64
+# Up to here its GEMM beats its convolution, which reorders the conv weight. Each shape of that GEMM
+# keeps half a megabyte of code for good, so it is not used beyond.
+_MOST_ONEDNN_GEMM_ROWS = 256
 # Up to here `mm` is quicker with the conv weight on the left.
 _FEWEST_ROWS = 16
 # Up to here the calls cost more than the arithmetic.
 _SMALL_ROWS = 4096
 
 
-def has_exact_onednn() -> bool:
-    """Whether oneDNN's float32 GEMM is there, and is as exact as its convolution."""
+Gemm = Literal["convolution", "mm", "onednn"]
+_ROUTES: dict[str, Gemm] = {"AVX2": "mm", "AVX512": "onednn"}
+
+
+def gemm_route(dtype: torch.dtype) -> Gemm:
+    """The fastest way to run a 1x1 that is as exact as the plain model's convolution."""
     mkldnn: Any = torch.backends.mkldnn
     exact = {mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision} <= {"none", "ieee"}
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return bool(exact and x86 and mkldnn.is_available() and mkldnn.enabled)
+    if not (dtype == torch.float32 and exact and mkldnn.is_available() and mkldnn.enabled):
+        return "convolution"
+    return _ROUTES.get(torch.backends.cpu.get_cpu_capability(), "convolution")
 
 
 @dataclass(frozen=True)
@@ -38,28 +47,76 @@ class CpuOps(TorchOps):
     Type promotion would make a float32 copy of every operand.
     """
 
-    # Whether a 1x1 runs as oneDNN's GEMM, which spares reordering the conv weight.
-    onednn_gemm: bool
+    gemm: Gemm
 
     def image_groups(self, x: Tensor, elements: int) -> list[slice]:
         return even_cuts(x.shape[0], tile_elements(x) * x.shape[0] // elements)
 
+    def _takes_mm(self, x: Tensor, conv_weight: Tensor) -> bool:
+        few = self.gemm == "onednn" and row_count(x) <= _FEW_ROWS
+        return (few or self.gemm == "mm") and _is_matrix(conv_weight)
+
     def convolve(self, x: Tensor, conv_weight: Tensor) -> Tensor:
-        if self.onednn_gemm and _is_matrix(conv_weight):
-            return _gemm(x, conv_weight.flatten(1))
+        if self._takes_mm(x, conv_weight):
+            return _mm(x, conv_weight.flatten(1))
+        small = self.gemm == "onednn" and row_count(x) <= _MOST_ONEDNN_GEMM_ROWS
+        if small and _is_matrix(conv_weight):
+            return onednn_linear(x, conv_weight.flatten(1))
         return aten.convolve(x, conv_weight)
 
     def conv_backward(
         self, grad: Tensor, x: Tensor, conv_weight: Tensor, needs_wgrad: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if not (self.onednn_gemm and _is_matrix(conv_weight)):
+        if not self._takes_mm(x, conv_weight):
             return super().conv_backward(grad, x, conv_weight, needs_wgrad)
         wgrad = None
-        if needs_wgrad and row_count(x) <= _FEW_ROWS:
+        if needs_wgrad:
             wgrad = torch.mm(grad.flatten(0, -2).t(), x.flatten(0, -2)).view(conv_weight.shape)
-        elif needs_wgrad:
-            wgrad = aten.conv_wgrad(grad, x, conv_weight)
-        return _gemm(grad, conv_weight.flatten(1).t()), wgrad
+        return _mm(grad, conv_weight.flatten(1).t()), wgrad
+
+    def layer_backward(
+        self,
+        grads: list[Tensor],
+        x: Tensor,
+        z: Tensor | None,
+        first: BnConv,
+        last: BnConv,
+        deferred: DeferredGrad,
+        *,
+        at_peak: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """At the peak only the gradient of `z` exists whole, and `z` is recomputed twice.
+
+        The second norm's sums need all images before any image's gradient can be finished.
+        """
+        shape = (*x.shape[:-1], first.conv_weight.shape[0])
+        groups = bottleneck_groups(shape[0], prod(shape)) if at_peak else []
+        if not groups or last.norm.sync:
+            return super().layer_backward(grads, x, z, first, last, deferred, at_peak=at_peak)
+
+        def bottleneck(images: slice) -> Tensor:
+            if z is not None:
+                return z[images]
+            return self.bn_relu_conv(x[images], first.norm, first.conv_weight)
+
+        grad, dz = grads.pop(), DeferredGrad.over(first.conv_weight.new_empty(shape))
+        first_wgrad = last_wgrad = None
+        for images in groups:
+            own = dz.with_values(dz.values[images])
+            share = self.bn_relu_conv_backward(
+                grad[images], bottleneck(images), last, own, accumulate=False
+            )
+            last_wgrad = add_wgrad(last_wgrad, share)
+        del grad
+        for images in groups:
+            # The correction is divided by the rows that it is applied to.
+            values, part = dz.values[images], (images.stop - images.start) / shape[0]
+            own = DeferredGrad(values, dz.offset * part, dz.slope * part)
+            self.finish_grad(own, bottleneck(images), values, last.norm)
+            own = deferred.with_values(deferred.values[images])
+            share = self.bn_relu_conv_backward(values, x[images], first, own)
+            first_wgrad = add_wgrad(first_wgrad, share)
+        return first_wgrad, last_wgrad
 
     def activate(self, x: Tensor, norm: Norm, dtype: torch.dtype, *, pool: Pool = ()) -> Tensor:
         if pool or not x.dtype == dtype == norm.scale.dtype or x.numel() > tile_elements(x):
@@ -145,11 +202,9 @@ def _is_matrix(conv_weight: Tensor) -> bool:
     return conv_weight.shape[2:].numel() == 1 and conv_weight.is_contiguous()
 
 
-def _gemm(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T`, by whichever route is quickest for this many rows."""
+def _mm(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T`."""
     rows = row_count(x)
-    if rows > _FEW_ROWS:
-        return onednn_linear(x, matrix)
     if rows > _FEWEST_ROWS or not matrix.is_contiguous():
         return F.linear(x, matrix)
     return torch.mm(matrix, x.reshape(rows, -1).t()).t().contiguous().view(*x.shape[:-1], -1)

@@ -9,7 +9,7 @@ import torch
 
 from ....fallback import FallbackWarning
 from ..base import Ops
-from .cpu_ops import CpuOps, has_exact_onednn
+from .cpu_ops import CpuOps, gemm_route
 from .self_check import Disagreement, require_agreement
 from .torch_ops import TorchOps
 
@@ -19,7 +19,7 @@ Backend = Literal["auto", "torch", "triton"]
 def select_ops(backend: Backend, device: torch.device, dtype: torch.dtype) -> Ops:
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         if device.type == "cpu":
-            return CpuOps(onednn_gemm=dtype == torch.float32 and has_exact_onednn())
+            return CpuOps(gemm_route(dtype))
         return TorchOps()
     gemms = _has_tensor_cores(dtype)
     if backend == "triton":

@@ -1,5 +1,8 @@
 """The check that `backend="auto"` makes on first use: the kernels against the torch ops."""
 
+from collections.abc import Callable
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -28,29 +31,32 @@ def require_agreement(ops: Ops, device: torch.device, dtype: torch.dtype) -> Non
     # TF32 has float16's digits.
     rounding = torch.finfo(torch.float16 if gemms and dtype == torch.float32 else dtype).eps
     tolerance = max(2 * rounding, 1000 * torch.finfo(accumulator_dtype(dtype)).eps)
-    cpu = torch.device("cpu")
     # The first call may come under the user's autocast.
     with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-        twins = (_exercise_gemms if gemms else _exercise_norms)(TorchOps(), _Samples(cpu, dtype))
-        if gemms and dtype.itemsize == 2:  # A CPU may round a 16-bit 3x3 after each tap.
-            twins |= _exercise_convs(TorchOps(), _Samples(cpu, torch.float32))
-        variants = exercise(ops, device, dtype)
-    for results in variants:
-        for name, result in results.items():
-            twin = twins[name].double()
-            error = float((result.cpu() - twin).norm() / twin.norm())
-            if not error <= tolerance:
-                raise Disagreement(f"the kernels' {name} is {error:.1e} from the torch ops'")
+        for case in _cases(ops, dtype):
+            # A CPU may round a 16-bit 3x3 after each tap.
+            twin_dtype = torch.float32 if case is _exercise_convs else dtype
+            twins = case(TorchOps(), _Samples(torch.device("cpu"), twin_dtype))
+            for variant in ops.gemm_variants() or [ops]:
+                for name, result in case(variant, _Samples(device, dtype)).items():
+                    twin = twins[name].double()
+                    error = float((result.cpu() - twin).norm() / twin.norm())
+                    if not error <= tolerance:
+                        message = f"the kernels' {name} is {error:.1e} from the torch ops'"
+                        raise Disagreement(message)
 
 
-def exercise(ops: Ops, device: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
-    """Results by name: those of the GEMMs with each of their tiles, or else of the other ops."""
-    gemms = [
-        exercised(variant, _Samples(device, dtype))
-        for exercised in (_exercise_gemms, _exercise_convs)[: 2 if dtype.itemsize == 2 else 1]
-        for variant in ops.gemm_variants()
-    ]
-    return gemms or [_exercise_norms(ops, _Samples(device, dtype))]
+def exercise(ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
+    """Make the check's launches, and compare nothing."""
+    for case, variant in product(_cases(ops, dtype), ops.gemm_variants() or [ops]):
+        case(variant, _Samples(device, dtype))
+
+
+def _cases(ops: Ops, dtype: torch.dtype) -> list[Callable[[Ops, "_Samples"], dict[str, Tensor]]]:
+    """Those of the tensor-core kernels if `ops` have them, or else that of the other kernels."""
+    if not ops.gemm_variants():
+        return [_exercise_norms]
+    return [_exercise_convs, _exercise_gemms] if dtype.itemsize == 2 else [_exercise_gemms]
 
 
 class _Samples:
