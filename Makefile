@@ -5,7 +5,7 @@ VENV := .venv
 # The tests' tensors are too small for threads to help, so the cores take a file each.
 IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS='--numprocesses auto --maxprocesses 4 --dist loadfile'
 
-.PHONY: demo test lint install-check test-oldest bench bench-kernels gpu-check
+.PHONY: demo test lint install-check test-loops test-oldest bench bench-kernels gpu-check
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/memdense compare
@@ -21,6 +21,11 @@ lint: $(VENV)/.installed-dev
 
 install-check: $(VENV)/.installed
 	bash .ci/install-check $(VENV)/bin/python
+
+# `test` checks the kernels' main loops under the newest Triton, and this under the oldest.
+test-loops: $(VENV)/.installed-dev
+	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest 'triton==3.6.*'
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest $(VENV)/bin/pytest tests/kernels/test_loops.py
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

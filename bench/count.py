@@ -4,12 +4,13 @@ These are counts, not timings: nothing runs. `counting.py` has the rules.
 """
 
 from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import triton
 import typer
 
+from memdense.measure.meters import allocation_history, silence_profiler
 from memdense.measure.step import Batch
 from memdense.models import ModelSpec
 
@@ -21,8 +22,14 @@ from .results import store
 _BATCHES = (64, 256)
 
 
-def count_step(contender: str, images: int) -> tuple[list[Counted], int]:
-    """A step under bfloat16 autocast, and the Triton binaries that it builds if it is the first."""
+class Step(NamedTuple):
+    counted: list[Counted]
+    binaries: int  # That Triton builds if the step is the first.
+    peak_bytes: int  # Without cuDNN's workspaces.
+
+
+def count_step(contender: str, images: int) -> Step:
+    """A step under bfloat16 autocast."""
     network = ModelSpec.parse("121")
     # The peers run channels-last, at their best. memdense runs as users build it.
     ours = contender == MEMDENSE
@@ -32,17 +39,21 @@ def count_step(contender: str, images: int) -> tuple[list[Counted], int]:
     pixels = torch.empty(images, 3, 224, 224, memory_format=layout)
     batch = Batch(pixels, torch.zeros(images, dtype=torch.long), "bfloat16")
     with absent_gpu(90) as launches:
-        counted = count(lambda: batch.gradients(model), launches)
+        counted: list[Counted] = []
+        history = allocation_history(
+            lambda: counted.extend(count(lambda: batch.gradients(model), launches))
+        )
         if ours:
             run_self_check(torch.bfloat16)
-    return counted, len({launch.binary.hash for launch in launches})
+    return Step(counted, len({launch.binary.hash for launch in launches}), max(history))
 
 
 def main(detail: Annotated[bool, typer.Option(help="List each operator's share.")] = False) -> None:
+    silence_profiler()
     rows: list[dict[str, Any]] = []
     for images in _BATCHES:
         for contender in (TORCHVISION, MEMORY_EFFICIENT, MEMDENSE):
-            counted, binaries = count_step(contender, images)
+            counted, binaries, peak_bytes = count_step(contender, images)
             launches = Counter(each.name for each in counted)
             megabytes = dict.fromkeys(launches, 0.0)
             for each in counted:
@@ -54,6 +65,7 @@ def main(detail: Annotated[bool, typer.Option(help="List each operator's share."
                     "mb_per_image": round(sum(megabytes.values()), 1),
                     "launches": len(counted),
                     "binaries": binaries,
+                    "peak_mb": round(peak_bytes / 1e6),
                 }
             )
             print("Counted, not timed:", rows[-1])

@@ -176,6 +176,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
     counted = {
         "mb_per_image": "MB moved per image",
         "launches": "Launches and operators",
+        "peak_mb": "Peak MB",
         "binaries": "Triton binaries for a first step",
     }
     costs = {"compile_s": "Seconds to compile", "step_ms": "ms per step", "peak_mb": "Peak MB"}

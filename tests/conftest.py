@@ -1,6 +1,8 @@
 import os
 import re
+import sys
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,16 +13,30 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from hypothesis import HealthCheck, settings
+from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpretedFunction
 
 import memdense
 from memdense.engine.ops.backends.torch_ops import TorchOps
 from memdense.engine.ops.backends.triton_ops import TritonOps
+from memdense_kernels import tiles
+from memdense_kernels.devices import INTERPRETED
 from memdense_kernels.launch import forget_layouts
 from support import CPU, TARGETS
 from support.graph_twin import twin_graphs
 
 _RARE = "monai|segmentation_models_pytorch|torchcam|torchinfo|torchxrayvision"
+_TILE_TABLES = {"stem_conv": "stem_tile"} | {
+    module: f"{module}_tile"
+    for module in (
+        "fold",
+        "conv_forward",
+        "conv_wgrad",
+        "conv_dgrad",
+        "gemm_forward",
+        "gemm_backward",
+    )
+}
 
 settings.register_profile(
     "seeded",
@@ -42,8 +58,30 @@ def _quicker_interpreter():
             return function.rewrite()(*args, **kwargs)  # The launch has patched all that ours use.
         return call(function, *args, **kwargs)
 
-    with mock.patch.object(InterpretedFunction, "__call__", quick):
+    # Outside debug mode, the outcome of its check for integer overflow is thrown away.
+    unchecked = mock.patch.object(
+        TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None
+    )
+    with (
+        mock.patch.object(InterpretedFunction, "__call__", quick),
+        unchecked if INTERPRETED else nullcontext(),
+    ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _taller_tiles(request, monkeypatch):
+    """The interpreter's time goes by the number of tiles. Tests that take `gemms` get real ones."""
+
+    def taller(choose, *args):
+        tile = choose(*args)
+        return tile and tile._replace(rows=8 * tile.rows)
+
+    for module, name in (
+        _TILE_TABLES.items() if INTERPRETED and "gemms" not in request.fixturenames else ()
+    ):
+        taller_tile = partial(taller, getattr(tiles, name))
+        monkeypatch.setattr(sys.modules[f"memdense_kernels.{module}"], name, taller_tile)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -76,7 +76,14 @@ def operand(value: tl.tensor, dtype: tl.constexpr, TF32: tl.constexpr) -> tl.ten
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(left, right, total, input_precision="tf32", out_dtype=total.dtype)
+    if _INTERPRETED:
+        # Tensor cores add in an order that only the inner axis decides. NumPy's depends on which
+        # operand is which, so it gets the digits to make that count for nothing.
+        product = tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64)
+        result = (total.to(tl.float64) + product).to(total.dtype)
+    else:
+        result = tl.dot(left, right, total, input_precision="tf32", out_dtype=total.dtype)
+    return result
 
 
 @triton.jit

@@ -111,17 +111,19 @@ def _merge_splits(
     channel: tl.tensor,
     channels: tl.tensor,
     SPLITS: tl.constexpr,
+    ROUNDS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mean and the squares of all rows. More than `SPLITS` splits go in several rounds."""
+    """The mean and the squares of all rows. `ROUNDS` says that there are over `SPLITS` splits."""
     seen, mean, squares = load_partials(
         partials, 0, rows, rows_per_split, channel, channels, SPLITS
     )
-    for first in range(SPLITS, (rows - 1) // rows_per_split + 1, SPLITS):
-        count, new_mean, new_squares = load_partials(
-            partials, first, rows, rows_per_split, channel, channels, SPLITS
-        )
-        mean, squares = _merge_pair(seen, mean, squares, count, new_mean, new_squares)
-        seen += count
+    if ROUNDS:
+        for first in range(SPLITS, (rows - 1) // rows_per_split + 1, SPLITS):
+            count, new_mean, new_squares = load_partials(
+                partials, first, rows, rows_per_split, channel, channels, SPLITS
+            )
+            mean, squares = _merge_pair(seen, mean, squares, count, new_mean, new_squares)
+            seen += count
     mean, squares = _merge_groups(seen, mean, squares)
     return mean, squares
 
@@ -143,6 +145,7 @@ def merge_stats_kernel(
     rows: int,
     channels: int,
     rows_per_split: int,
+    ROUNDS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
@@ -154,7 +157,7 @@ def merge_stats_kernel(
     if partials is not None:  # noqa: SIM102, since only this test is made at compile time.
         if (tl.program_id(0) + 1) * TILE_CHANNELS > known:
             new_mean, squares = _merge_splits(
-                partials, rows, rows_per_split, channel - known, channels, TILE_ROWS
+                partials, rows, rows_per_split, channel - known, channels, TILE_ROWS, ROUNDS
             )
             mean = tl.where(channel < known, mean, new_mean)
             var = tl.where(channel < known, var, squares / tl.cast(rows, dtype))
@@ -191,6 +194,7 @@ def _merge_launch(splits: Splits, all_channels: int, eps: float) -> Launch:
         rows_per_split=splits.rows_per_split,
         known=all_channels - splits.channels,
         eps=float(eps),
+        ROUNDS=splits.number > tile.rows,
     )
 
 

@@ -112,17 +112,21 @@ def gemm_stats_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
     # 192 output channels are three tiles of 64, but would waste a quarter of two of 128.
     tile_out = 64 if 0 < out_channels % 128 <= 64 else 128
     if 2 * ceil_div(x.shape[0], 128) * ceil_div(out_channels, tile_out) < card.num_sms:
-        return Tile(32, channels, 64, warps=4, programs_per_sm=3)
-    rows = 128 if card.large_smem or x.element_size() == 2 else 64
+        return Tile(
+            32, channels, 64, warps=4, programs_per_sm=_small_programs(card, x, out_channels)
+        )
+    # sm_120 needs more registers for the same tile.
+    rows = 128 if card.large_smem or (x.element_size() == 2 and card.capability < 120) else 64
     return Tile(rows, channels, tile_out, stages=4 if card.large_smem else 3)
 
 
 def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
     """Several programs share an SM, so that one's epilogue hides behind another's loads."""
     if x.element_size() != 2 or out_channels > 128:
-        return gemm_stats_tile(card, x, out_channels)._replace(stages=3)
-    # The operands take registers unless they are multiplied from shared memory.
-    programs = 3 if card.large_smem and _alignment(x, out_channels) == 8 else 2
+        # Under 64 rows it would get other instructions than that GEMM, which it must equal.
+        tile = gemm_stats_tile(card, x, out_channels)
+        return tile._replace(rows=max(tile.rows, 64), stages=3, programs_per_sm=1)
+    programs = _small_programs(card, x, out_channels)
     return Tile(64, 64, 64 if out_channels <= 64 else 128, warps=4, programs_per_sm=programs)
 
 
@@ -141,6 +145,11 @@ def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
         return Tile(16, 64, tile_out)
     rows = 32 if card.large_smem and (alignment >= 4 or tile_out == 64) else 16
     return Tile(rows, 64, tile_out, warps=4, programs_per_sm=2)
+
+
+def _small_programs(card: Card, x: Tensor, out_channels: int) -> int:
+    """Of four warps, on an SM. Narrow loads take registers, and so do operands before sm_90."""
+    return 3 if card.large_smem and _alignment(x, out_channels) == 8 else 2
 
 
 def _alignment(x: Tensor, out_channels: int) -> int:

@@ -1,6 +1,6 @@
 """On sm_90 the kernels compile to the loops that were timed on an H100. No card is needed.
 
-`.ci/run` runs this under the oldest Triton too.
+`make test-loops` runs this under the oldest Triton too.
 """
 
 import json

@@ -195,6 +195,7 @@ def run_python(*arguments, **variables):
     """Run a fresh Python on this checkout, outside Triton's interpreter, and return its output."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     path = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), str(ROOT / "tests")])
+    path += os.pathsep + inherited["PYTHONPATH"] if "PYTHONPATH" in inherited else ""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=inherited | {"PYTHONPATH": path} | variables,

@@ -89,4 +89,4 @@ class FoldedStem(NamedTuple):
         )
         sides = [each * count for each, count in zip(span, taps, strict=True)]
         whole = spread.reshape(-1, channels, *sides)
-        return whole[..., *[slice(_SIDE)] * axes].clone(memory_format=torch.contiguous_format)
+        return whole[(slice(None),) * 2 + (slice(_SIDE),) * axes].contiguous()
