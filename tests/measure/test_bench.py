@@ -132,17 +132,19 @@ def test_the_stored_counts_are_those_of_this_code():
     script = """
 import json
 from bench.count import count_step
-counted, binaries = count_step("memdense", 256)
-print(json.dumps([sum(each.bytes for each in counted) / 256e6, len(counted), binaries]))
+counted, *others = count_step("memdense", 256)
+print(json.dumps([sum(each.bytes for each in counted) / 256e6, len(counted), *others]))
 """
-    megabytes, launches, binaries = json.loads(run_python("-c", script))
+    megabytes, launches, binaries, peak = json.loads(run_python("-c", script))
     rows = load_results()["counts"]["rows"]
     (stored,) = (row for row in rows if (row["contender"], row["batch"]) == (MEMDENSE, 256))
     # Torch's versions differ by a few operators around the loss.
     assert (megabytes, launches) == pytest.approx(
         (stored["mb_per_image"], stored["launches"]), rel=0.01
     )
-    assert (megabytes <= 250, launches <= 1000, binaries <= 40) == (True, True, True)
+    assert (megabytes <= 230, launches <= 850, binaries <= 50) == (True, True, True)
+    # torch 2.11 also holds the first block's output gradient, of 51 MB.
+    assert stored["peak_mb"] - 5 <= peak / 1e6 <= stored["peak_mb"] + 55
 
 
 def test_the_docs_hold_the_data_files_figures():
