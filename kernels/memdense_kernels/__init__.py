@@ -3,8 +3,9 @@
 Each kernel has a launcher, which fills the tensors that it is given. Every activation is
 `[..., channels]`, and can be viewed as a `[rows, channels]` matrix whose channels are adjacent in
 memory and whose rows are any distance apart. So a slice of a dense block's buffer is used where it
-lies. Per-channel vectors are contiguous. Arithmetic runs in the type of a norm's `scale`: float32,
-or float64 for float64 data.
+lies. The 1x1's input must start where its rows do, or a multiple of 8 channels later. Per-channel
+vectors are contiguous. Arithmetic runs in the type of a norm's `scale`: float32, or float64 for
+float64 data.
 """
 
 from .batch_stats import batch_stats, copy_stats

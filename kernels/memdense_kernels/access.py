@@ -28,6 +28,11 @@ def aligned(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded_up(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return aligned(size + (ALIGN - 1), ALIGN)
+
+
+@triton.jit
 def within(row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
     return (row < rows)[:, None] & (channel < channels)[None, :]
 

@@ -13,13 +13,14 @@ from .access import (
     load_for_gemm,
     load_tile,
     load_vector,
+    rounded_up,
     store_partials,
     store_tile,
     within,
 )
 from .arithmetic import dot, fma, identity_matrix, narrow, operand, relu, relu_backward
 from .grad_sums import merge_sums
-from .launch import Kernel, Launch, as_matrix, per_layout, strides
+from .launch import Kernel, Launch, as_matrix, gemm_strides, per_layout, strides
 from .operands import DeferredGradLike, NormGradsLike, NormLike
 from .tiles import Card, Splits, gemm_backward_tile
 
@@ -47,6 +48,7 @@ def gemm_backward_kernel(
     DITHER: tl.constexpr,
     TF32: tl.constexpr,
     ALIGN: tl.constexpr,
+    X_ALIGN: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -65,6 +67,8 @@ def gemm_backward_kernel(
     weights = load_tile(conv_weight, conv_weight_stride, out_channel, channel, used, ALIGN)
     weights, identity = operand(weights, dtype, TF32), identity_matrix(TILE_CHANNELS, dtype)
 
+    # The extra channels' weights and scale are zero, so their gradient is stored back as it was.
+    reach = rounded_up(channels, X_ALIGN)
     stop = tl.minimum((split + 1) * rows_per_split, rows)
     # Transposed, both GEMMs take `dz` from one copy in shared memory, and a channel's sums stay
     # within a few threads.
@@ -73,11 +77,11 @@ def gemm_backward_kernel(
     # `num_stages` on the loop also prefetches `previous`, which feeds no GEMM.
     for start in tl.range(split * rows_per_split, stop, TILE_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, TILE_ROWS)
-        inside = within(row, stop, channel, channels)
+        inside = within(row, stop, channel, reach)
         # Outside the matrix `dz` is zero, so nothing from there reaches wgrad or the sums.
         present = within(row, stop, out_channel, out_channels)
         grad = operand(load_tile(dz, dz_stride, row, out_channel, present, OUT_ALIGN), dtype, TF32)
-        tile = load_for_gemm(x, x_stride, row, row < stop, channel, channels, identity, ALIGN)
+        tile = load_for_gemm(x, x_stride, row, row < stop, channel, reach, identity, X_ALIGN)
         normed = fma(tile, scale[:, None], shift[:, None])
         if wgrad_partials is not None:
             wgrad = dot(operand(relu(normed), dtype, TF32), grad, wgrad)
@@ -87,8 +91,8 @@ def gemm_backward_kernel(
         centred_total += tl.sum(masked_grad * (tile - mean[:, None]), 1)
         # Rounded first, as the plain model's is, which halves the bytes to transpose.
         step = tl.trans(narrow(masked_grad * (scale * DITHER)[:, None], dtype))
-        stored = load_tile(previous, x_stride, row, channel, inside, ALIGN)
-        store_tile(out, x_stride, row, channel, inside, step.to(wide) + stored.to(wide), ALIGN)
+        stored = load_tile(previous, x_stride, row, channel, inside, X_ALIGN)
+        store_tile(out, x_stride, row, channel, inside, step.to(wide) + stored.to(wide), X_ALIGN)
 
     store_partials(partials, split, channel, channels, total, centred_total)
     if wgrad_partials is not None:
@@ -121,7 +125,7 @@ def _launch(
         DITHER=dither,
         TF32=card.tf32,
         **strides("OUT_ALIGN", dz=dz),
-        **strides(x=x, conv_weight=conv_weight.view(out_channels, -1)),
+        **gemm_strides(x, conv_weight),
     )
     return launch, splits
 

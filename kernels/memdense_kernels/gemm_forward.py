@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import aligned, load_tile, load_transposed, load_vector, store_tile, within
+from .access import aligned, load_tile, load_transposed, load_vector, rounded_up, store_tile, within
 from .arithmetic import affine, dot, narrow, operand, relu
-from .launch import Kernel, Launch, as_matrix, per_layout, strides
+from .launch import Kernel, Launch, as_matrix, gemm_strides, per_layout, strides
 from .operands import NormLike
 from .tiles import Card, ceil_div, gemm_forward_tile
 
@@ -29,12 +29,17 @@ def load_activated(
     shift: tl.tensor,
     TF32: tl.constexpr,
     ALIGN: tl.constexpr,
+    X_ALIGN: tl.constexpr,
 ) -> tl.tensor:
     """The prologue: `relu(norm(x))` of the `live` rows, as `dot` takes it."""
-    tile = load_tile(x, stride, row, channel, live[:, None] & (channel < channels)[None, :], ALIGN)
+    inside = live[:, None] & (channel < rounded_up(channels, X_ALIGN))[None, :]
+    tile = load_tile(x, stride, row, channel, inside, X_ALIGN)
     # Past the last channel both vectors are zero, and so is the ReLU's output.
     scale, shift = load_vector(scale, channel, channels), load_vector(shift, channel, channels)
-    return operand(relu(affine(tile, scale, shift)), x.dtype.element_ty, TF32)
+    activated = relu(affine(tile, scale, shift))
+    if X_ALIGN > ALIGN:  # The extra channels may not have been written yet, and hold anything.
+        activated = tl.where((channel < channels)[None, :], activated, 0.0)
+    return operand(activated, x.dtype.element_ty, TF32)
 
 
 @Kernel
@@ -56,6 +61,7 @@ def gemm_forward_kernel(
     out_channels: int,
     TF32: tl.constexpr,
     ALIGN: tl.constexpr,
+    X_ALIGN: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -72,7 +78,7 @@ def gemm_forward_kernel(
     for step in range(0, channels, TILE_CHANNELS):
         channel = step + tl.arange(0, TILE_CHANNELS)
         left = load_activated(
-            x, x_stride, row, row < rows, channel, channels, scale, shift, TF32, ALIGN
+            x, x_stride, row, row < rows, channel, channels, scale, shift, TF32, ALIGN, X_ALIGN
         )
         used = within(channel, channels, out_channel, out_channels)
         weights = load_transposed(
@@ -97,7 +103,7 @@ def gemm_scalars(
     out_channels = conv_weight.shape[0]
     scalars = strides("OUT_ALIGN", **outputs) | {"out_channels": out_channels, "TF32": card.tf32}
     scalars["OUT_ALIGN"] = gcd(scalars["OUT_ALIGN"], out_channels)  # All outputs may be None.
-    return scalars | strides(x=x, conv_weight=conv_weight.view(out_channels, -1))
+    return scalars | gemm_strides(x, conv_weight)
 
 
 @per_layout

@@ -29,6 +29,7 @@ def gemm_stats_kernel(
     rows_per_split: int,
     TF32: tl.constexpr,
     ALIGN: tl.constexpr,
+    X_ALIGN: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -54,7 +55,17 @@ def gemm_stats_kernel(
         for step in range(0, channels, TILE_CHANNELS):
             channel = step + tl.arange(0, TILE_CHANNELS)
             right = load_activated(
-                x, x_stride, row, local < length, channel, channels, scale, shift, TF32, ALIGN
+                x,
+                x_stride,
+                row,
+                local < length,
+                channel,
+                channels,
+                scale,
+                shift,
+                TF32,
+                ALIGN,
+                X_ALIGN,
             )
             used = within(out_channel, out_channels, channel, channels)
             weights = load_tile(conv_weight, conv_weight_stride, out_channel, channel, used, ALIGN)

@@ -136,6 +136,16 @@ def strides(alignment: str = "ALIGN", /, **tensors: Tensor | None) -> dict[str, 
     return arguments | {alignment: gcd(8, *channels, *arguments.values())}
 
 
+def gemm_strides(x: Tensor, conv_weight: Tensor) -> dict[str, int]:
+    """`strides` for a 1x1 on a buffer's first channels, and `X_ALIGN` for its row stride alone.
+
+    The GEMMs read on to a multiple of that, and discard the extra channels. So their loads stay
+    wide where the growth rate, such as 12, is no multiple of 8.
+    """
+    scalars = strides(x=x, conv_weight=conv_weight.view(conv_weight.shape[0], -1))
+    return scalars | {"X_ALIGN": gcd(8, scalars["x_stride"])}
+
+
 def conv_scalars(shape: Size, conv_weight: Tensor) -> dict[str, int]:
     """Kernel arguments for a 3x3 convolution of images of `shape`."""
     out_channels, channels, *_ = conv_weight.shape

@@ -127,7 +127,8 @@ def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
         tile = gemm_stats_tile(card, x, out_channels)
         return tile._replace(rows=max(tile.rows, 64), stages=3, programs_per_sm=1)
     programs = _small_programs(card, x, out_channels)
-    return Tile(64, 64, 64 if out_channels <= 64 else 128, warps=4, programs_per_sm=programs)
+    wide = out_channels > 64 and (card.large_smem or _alignment(x, out_channels) == 8)
+    return Tile(64, 64, 128 if wide else 64, warps=4, programs_per_sm=programs)
 
 
 def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:

@@ -43,6 +43,8 @@ def launch_everything():
         if autocast != torch.float16:  # It gets the same code as bfloat16.
             train(*odd_widths(), autocast)
     train(*usual(48, 96), torch.bfloat16)
+    train(*usual(32, 20), torch.bfloat16)
+    train(memdense.DenseNetBC(100, backend="triton"), torch.zeros(20, 3, 32, 32), torch.bfloat16)
     for shape in ((2, 3, 4096), (2, 1, 64, 64), (2, 1, 24, 24, 24), (2, 3, 24, 24, 24)):
         options = {"in_channels": shape[1], "spatial_dims": len(shape) - 2, "backend": "triton"}
         model = memdense.DenseNet121((1, 1), **options)

@@ -44,6 +44,7 @@ def test_every_launch_compiles_well(compiled, card):
     assert [b for b in binaries if b["kernel"] in GEMMS and not b["tensor_cores"]] == []
 
     aligned = [b for b in binaries if b.get("ALIGN", 8 * (b["kernel"] in GEMMS)) == 8]
+    assert [b for b in binaries if b.get("X_ALIGN") == 8 and not b["wide_loads"]] == []
     assert [b for b in aligned if b["kernel"] in GEMMS and b["awaited_loads"]] == []
     # A grey image's folded pixel is 8 bytes.
     assert [b for b in aligned if not (b["wide_loads"] or "stem" in b["kernel"])] == []

@@ -112,6 +112,27 @@ def test_backward(target, gemms, launched, shape, out_channels, dtype, use_batch
     assert_surroundings_untouched(deferred.values, buffer)
 
 
+@every_type
+def test_the_channels_that_wide_loads_take_along_count_for_nothing(target, gemms, dtype):
+    """In forward they have not been written yet."""
+    shape = (70, slice(0, 37), 48)
+    x, _, _, norm = random_case(shape, dtype)
+    (data, buffer), norm = (
+        in_buffer(x, shape, target.device, dtype),
+        moved(norm, target.device, dtype),
+    )
+    buffer[:, 37:] = torch.nan
+    conv_weight = random_conv_weight(37, x, dtype).to(data)
+
+    def run(data):
+        second = without_stats(norm)
+        return gemms.bottleneck(
+            image(data), norm, conv_weight, second, compute_stats=True, keep=False
+        )[0]
+
+    assert torch.equal(run(data), run(data.contiguous()))
+
+
 def test_tf32_is_rounded_and_not_cut(target, gemms):
     """Cut off, these operands would lose 1.5 parts in 1,024. A GPU's NaN has every bit set."""
     x = torch.full((1, 1, 40, 32), 1 + 0.75 * 2**-10, device=target.device)
