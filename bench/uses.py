@@ -148,11 +148,6 @@ USES = [
         _put(f"{_EARLY_LAYER}.conv2", lambda: nn.Conv2d(128, 32, 3, 1, 2, 2, bias=False)),
     ),
     Use(
-        "Replace `conv0` by one with a bias",
-        "The stem is recomputed",
-        _put("features.conv0", lambda: nn.Conv2d(3, 64, 7, 2, 3)),
-    ),
-    Use(
         "Use GroupNorm throughout",
         "Recomputed",
         _each(nn.BatchNorm2d, lambda norm: nn.GroupNorm(8, norm.num_features)),
@@ -183,7 +178,7 @@ USES = [
 # These have no figure of their own.
 UNMEASURED = [
     ("`retain_graph`, `autograd.grad`, accumulation, deterministic mode, threads", _FUSED),
-    ("Slice `features`; replace the classifier, or `conv0` without a bias", _FUSED),
+    ("Slice `features`; replace the classifier or `conv0`; give a convolution a bias", _FUSED),
     ("`deepcopy`, pickle, `torch.compile`, Lightning, Accelerate", _FUSED),
     ("Pass MONAI's `MetaTensor` or torchvision's `Image`", _FUSED),
     ("DDP, `DataParallel`, and FSDP2 at the root or by block", _FUSED),

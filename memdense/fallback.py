@@ -1,6 +1,9 @@
 """The warning that part of a model trains in more memory or time than it could."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +14,7 @@ _COSTS = {
     "ordinary": "runs that part as ordinary modules, which takes the plain model's memory",
 }
 _BY_KEY: "WeakValueDictionary[str, Warned]" = WeakValueDictionary()
+_MUTED = ContextVar("muted", default=False)
 
 
 class FallbackWarning(UserWarning):
@@ -34,13 +38,23 @@ class Warned:
         _warn_once(self._key, name, cause, remedy, route)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Give no warning for now, and keep each for the first real step that earns it."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
+
+
 @assume_constant_result
 def _warn_once(key: str, name: str, cause: str, remedy: str, route: str) -> None:
     warned = _BY_KEY[key]
-    if cause not in warned.causes:
+    if cause not in warned.causes and not _MUTED.get():
         warnings.warn(
-            f"{name} {cause}, so memdense {_COSTS[route]}. The results are the same. To fuse "
-            f"it, {remedy}. print(memdense.explain(model)) lists every such part.",
+            f"{name or 'the model'} {cause}, so memdense {_COSTS[route]}. The results are the "
+            f"same. To fuse it, {remedy}. print(memdense.explain(model)) lists every such part.",
             FallbackWarning,
             stacklevel=2,
         )

@@ -25,7 +25,7 @@ from memdense_kernels.launch import forget_layouts
 from support import CPU, TARGETS
 from support.graph_twin import twin_graphs
 
-_RARE = "monai|segmentation_models_pytorch|torchcam|torchinfo|torchxrayvision"
+_RARE = "monai|pytorchcv|segmentation_models_pytorch|torchcam|torchinfo|torchxrayvision"
 _TILE_TABLES = {"stem_conv": "stem_tile"} | {
     module: f"{module}_tile"
     for module in (

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._utils.hooks import PatchChecker, has_hooks
 from .._utils.torch_private import AnyBatchNorm
-from ..measure.model_state import state_preserved
+from ..engine.run.model_state import state_preserved
 from .counterparts import NoCounterpartError
 
 _TIMM_NORM = "timm.layers.norm_act.BatchNormAct2d"

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from .._utils.arguments import require_bool, require_choice
 from .._utils.torch_private import tree_leaves
-from ..engine.plan.container import Efficient
+from ..engine.plan.container import configure, is_converted, settings_of
+from ..engine.run.model_state import state_preserved
 from .meters import peak_bytes, silence_profiler, steps_before_replay
-from .model_state import state_preserved
 
 Precision = Literal["float32", "bfloat16", "float16"]
 OptimiserName = Literal["adamw", "sgd"]
@@ -131,7 +131,8 @@ class StepMeter:
         # A first step makes the optimiser's state. On CUDA it also builds and tries kernels for
         # this shape, and allocates cuBLAS's workspace, which is never freed.
         warm_up = int(x.is_cuda or bool(optimiser and not optimiser.state))
-        if any(isinstance(m, Efficient) and m.graphs != "never" for m in self._model.modules()):
+        converted = filter(is_converted, self._model.modules())
+        if any(settings_of(module)[0].graphs != "never" for module in converted):
             warm_up = max(warm_up, steps_before_replay(x.device))
         for _ in range(warm_up):
             self._step(x, optimiser)
@@ -192,8 +193,9 @@ def metered(
         if not (training and model.training):
             model.train(training)
         for module in model.modules():
-            if isinstance(module, Efficient) and not graphs:
-                module.graphs = "never"
+            if is_converted(module) and not graphs:
+                options, prefix, warned = settings_of(module)
+                configure(module, prefix, options._replace(graphs="never"), warned)
         yield StepMeter(model, precision, make if training else None, loss or _any_loss)
 
 

@@ -162,6 +162,46 @@ def sync_converted(name):
     joined_batch(*converted_pair(CPU, build), shape=shape, sync=how)
 
 
+def traced_pair():
+    from bench.styles import OwnForwardNet
+    from support.libraries import converted_pair
+
+    def build():
+        model = OwnForwardNet((2, 2), 4, new_first=True, bias=True)
+        model.fc = nn.Linear(model.fc.in_features, 5)
+        return model
+
+    return converted_pair(CPU, build)
+
+
+def ddp_of_a_traced_model():
+    plain, model = traced_pair()
+    wrapped = DistributedDataParallel(model)
+    for _ in range(3):
+        plain.load_state_dict(model.state_dict())
+        x, weights, sizes = CPU.images(5, 3, 8, 8), CPU.images(5, 5), (3, 2)
+        with fused(CPU):
+            loss(wrapped, mine(x, sizes), mine(weights, sizes)).backward()
+        assert_same(gradients(model), gradients_alone(plain, x, weights, sizes))
+        model.zero_grad()
+
+
+def gradients_alone(*arguments):
+    return {k: t for k, t in each_process_alone(*arguments).items() if k.endswith(".grad")}
+
+
+def fsdp_of_a_traced_model():
+    plain, model = traced_pair()
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    x, weights, sizes = CPU.images(5, 3, 8, 8), CPU.images(5, 5), (3, 2)
+    with fused(CPU, ordinary_norms=1):
+        loss(model, mine(x, sizes), mine(weights, sizes)).backward()
+    result = {k: grad.full_tensor() for k, grad in gradients(model).items()}
+    assert_same(result, gradients_alone(plain, x, weights, sizes))
+
+
 def sync_compiled(ranks):
     counter = CompileCounterWithBackend("aot_eager")
 
@@ -287,6 +327,9 @@ CASES = {
     "sync with some norms in eval mode": sync_with_some_norms_in_eval_mode,
     "sync of timm": partial(sync_converted, "timm"),
     "sync of monai": partial(sync_converted, "monai 3-D"),
+    "sync of a traced model": lambda: joined_batch(*traced_pair(), shape=(3, 8, 8)),
+    "ddp of a traced model": ddp_of_a_traced_model,
+    "fsdp of a traced model": fsdp_of_a_traced_model,
     "sync compiled": partial(sync_compiled, (0, 1)),
     "sync compiled in one process": partial(sync_compiled, (1,)),
     "sync with second derivatives": sync_second_derivatives,

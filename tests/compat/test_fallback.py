@@ -61,7 +61,6 @@ EDITS = {
     "norm subclass": replace("transition1.norm", lambda: DoubledNorm(14)),
     "dilation": replace(f"{LAYER}.conv2", lambda: nn.Conv2d(8, 4, 3, 1, 2, 2, bias=False)),
     "groups": replace(f"{LAYER}.conv2", lambda: nn.Conv2d(8, 4, 3, 1, 1, groups=2, bias=False)),
-    "bias": replace("conv0", lambda: nn.Conv2d(3, 6, 7, 2, 3)),
     "max pooling": replace("transition1.pool", lambda: nn.MaxPool2d(2)),
     "divisor": replace("transition1.pool", lambda: nn.AvgPool2d(2, divisor_override=3)),
     "wide transition": replace("transition1.conv", lambda: nn.Conv2d(14, 7, 3, 1, 1, bias=False)),

@@ -126,14 +126,13 @@ def test_tracers(name, how):
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (lambda: timm_net(stem_type="deep"), "rrfffff"),
-        (blurred, "rrrffff"),
+        (blurred, "ffrffff"),
         (lambda: timm_net(act_layer="silu"), "rrrro"),
         (lambda: timm_net(norm_layer="groupnorm1"), "oooo"),
         (lambda: monai_net(norm="instance"), "rrrr"),
         (lambda: monai_net(norm=("group", {"num_groups": 1}), act="prelu"), "rrrr"),
     ],
-    ids=["deep stem", "blur pool", "SiLU", "unknown norm", "instance norm", "group norm"],
+    ids=["blur pool", "SiLU", "unknown norm", "instance norm", "group norm"],
 )
 def test_variants_are_recomputed_where_they_are_not_fused(build, expected):
     plain, model = converted_pair(CPU, build)
@@ -247,11 +246,11 @@ class Joined(nn.Module):
     ("build", "ordinary_norms"),
     [
         (lambda: Joined(small_torchvision(), nn.Sequential(monai_net())), 0),
-        (lambda: Joined(timm.create_model("densenet121", features_only=True)), 2),
-        # The stem's, the transitions', the last and the decoder's ten.
-        (lambda: smp.Unet("densenet121", encoder_weights=None), 15),
+        (lambda: Joined(timm.create_model("densenet121", features_only=True)), 0),
+        (lambda: timm_net(stem_type="deep"), 0),
+        (lambda: smp.Unet("densenet121", encoder_weights=None), 10),  # The decoder's.
     ],
-    ids=["two networks", "features_only", "U-Net"],
+    ids=["two networks", "features_only", "deep stem", "U-Net"],
 )
 def test_inside_a_larger_network(build, ordinary_norms):
     plain, model = converted_pair(CPU, build)
@@ -284,7 +283,7 @@ def test_a_bare_block():
 
 
 def test_refusals_change_nothing():
-    with pytest.raises(ValueError, match=r"ResNet holds no dense block.*torchvision.*timm.*monai"):
+    with pytest.raises(ValueError, match=r"ResNet holds no dense block.*concatenated"):
         memdense.convert(torchvision.models.resnet18())
     with pytest.raises(TypeError, match="Module, not OrderedDict"):
         memdense.convert(small_torchvision().state_dict())

@@ -1,6 +1,8 @@
 """The warning and `memdense.explain` say what happens, and what happens is what they say."""
 
 import copy
+import json
+import re
 import warnings
 
 import pytest
@@ -9,9 +11,12 @@ import torchvision
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torchvision.models._utils import IntermediateLayerGetter
+from typer.testing import CliRunner
 
 import memdense
+from bench.styles import OwnForwardNet
 from memdense import FallbackWarning
+from memdense.cli import app
 from support import CPU, SMALL, counting_ops, model_pair, step, with_norms
 
 THREE = SMALL | {"block_config": (3, 2)}
@@ -175,3 +180,81 @@ def test_an_edited_first_convolution_is_blamed_and_not_the_norm_before_it(edit):
     layer.conv1 = edit(layer.conv1)
     (reason,) = (row.reason for row in memdense.explain(model) if row.reason)
     assert reason.startswith("features.denseblock1.denselayer1.conv1 ")
+
+
+class OneByOne(nn.Module):
+    """Calls the stem's modules itself, behind a side effect that no trace can stand for."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.features, self.calls = features, 0
+
+    def forward(self, x, scale=1):
+        self.calls += 1
+        for module in self.features:
+            x = module(x)
+        return x * scale
+
+
+def test_an_example_shows_what_really_ran():
+    model = memdense.convert(OneByOne(torchvision.models.DenseNet(**SMALL).features))
+    assert {row.route for row in memdense.explain(model)} == {"fused"}
+    rows = memdense.explain(model, (torch.randn(2, 3, 16, 16), 2))
+    assert [row.route for row in rows] == ["ordinary", "fused", "fused", "fused", "ordinary"]
+    assert rows[0].part == "features.conv0 to pool0"
+    assert "did not go through the module that fuses it" in rows[0].reason
+
+
+def test_an_example_changes_nothing_and_uses_up_no_warning():
+    _, model = model_pair(CPU, **SMALL, drop_rate=0.5)
+    hook(model.features.denseblock1.denselayer1.conv2)
+    model = OneByOne(model.features)
+    x = CPU.images(2, 3, 16, 16)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert "has a hook" in str(memdense.explain(model, x))
+    assert all(map(torch.equal, state.values(), model.state_dict().values()))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert (model.calls, [p for p in model.parameters() if p.grad is not None]) == (0, [])
+    assert len(warnings_of(model)) == 1
+
+
+def test_an_example_shows_what_depends_on_the_input():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return super().__torch_function__(*args, **kwargs)
+
+    _, model = model_pair(CPU)
+    x = CPU.images(2, 3, 16, 16)
+    assert memdense.explain(model, x) == memdense.explain(model)
+    model.compile(backend="eager")
+    assert memdense.explain(model, x) == memdense.explain(model)
+    rows = memdense.explain(model, x.as_subclass(Watched))
+    assert {(row.route, row.reason[:22]) for row in rows} == {
+        ("ordinary", "the input is a Watched")
+    }
+    with pytest.raises(TypeError, match=r"example must be a torch\.Tensor.*not list"):
+        memdense.explain(model, [x])
+    with pytest.raises(ValueError, match="must have 3 channels"):
+        memdense.explain(model, x[:, :1])
+
+
+def test_a_plain_block_of_any_class_is_told_to_convert():
+    rows = memdense.explain(OwnForwardNet((2, 2), 4))
+    assert [row.part for row in rows if "memdense.convert" in row.reason] == [
+        "blocks.0",
+        "blocks.1",
+    ]
+
+
+def test_the_command_and_the_version():
+    def run(*arguments):
+        return CliRunner().invoke(app, [*arguments])
+
+    assert re.fullmatch(r"memdense \d+\.\d+\S*\n", run("--version").output)
+    small = ("explain", "--model", "bc-10", "--device", "cpu")
+    assert run(*small).output == f"{memdense.explain(memdense.DenseNetBC(10))}\n"
+    parts = json.loads(run(*small, "--size", "8x8x4", "--precision", "bfloat16", "--json").output)
+    assert {(row["route"], row["backend"]) for row in parts["parts"]} == {("fused", "torch")}
+    refused = run("explain", "--size", "8")
+    assert (refused.exit_code, "too small" in refused.output) == (2, True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import memdense
+from memdense.engine.plan.container import settings_of
 from support import CPU, ROOT, assert_same, fused
 
 
@@ -27,3 +28,13 @@ def test_a_stored_model(name, mode):
     assert {row.route for row in memdense.explain(model)} == {"fused"}
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert model.features.denseblock1.recompute == ("always" if name == "v1-own" else "auto")
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_stored_model_that_was_traced(mode):
+    pytest.importorskip("pytorchcv")
+    stored = torch.load(ROOT / "tests/fixtures/pickle-v2-traced.pt", weights_only=False)
+    model = stored["model"].train(mode == "train")
+    with fused(CPU):
+        assert_same({mode: model(stored["input"])}, {mode: stored["outputs"][mode]})
+    assert settings_of(model.features)[0] == ("torch", "always", "never")

@@ -20,6 +20,7 @@ from ..schedules.base import spec_of
 from ..schedules.running_stats import update_running
 from ..schedules.spec import SCHEDULES, GroupSpec, Saved
 from ..schedules.stats import NormSpec
+from ..schedules.variant import Variant
 from .node import load_saved, save, spread
 
 
@@ -30,7 +31,8 @@ def apply_as_operator(
     spec, x = _encode(group.spec), x.movedim(1, -1)
     results = _forward(spec, needs_backward, x, group.params, group.running, list(masks))
     if group.tracked:
-        _update(spec, group.rows, results[-1], group.tracked, group.counters)
+        conv_biases = [bias.detach() for bias in group.spec.conv_biases(group.params)]
+        _update(spec, group.rows, results[-1], conv_biases, group.tracked, group.counters)
     output: Tensor = results[0]
     return output
 
@@ -40,7 +42,7 @@ def _encode(spec: GroupSpec) -> str:
     if kind.__name__ not in SCHEDULES:
         raise TypeError(f"{kind.__name__} cannot be compiled until it is listed in SCHEDULES")
     fields = [getattr(spec.schedule, name) for name in kind.__match_args__]
-    settings = (spec.norms, str(spec.dtype), spec.backend, spec.sync)
+    settings = (spec.norms, str(spec.dtype), spec.backend, spec.sync, spec.variant)
     return _to_json(_constants((kind.__name__, fields, *settings)))
 
 
@@ -62,13 +64,14 @@ def _constants(fields: object) -> object:
 
 @functools.lru_cache(maxsize=256)
 def _decode(encoded: str) -> GroupSpec:
-    name, fields, norms, dtype, backend, sync = json.loads(encoded)
+    name, fields, norms, dtype, backend, sync, variant = json.loads(encoded)
     return GroupSpec(
         SCHEDULES[name].from_json(*fields),
         tuple(map(NormSpec._make, norms)),
         getattr(torch, dtype.removeprefix("torch.")),
         backend,
         sync and SyncGroup(*sync),
+        Variant.from_json(*variant),
     )
 
 
@@ -139,7 +142,7 @@ def _(
     conv_weights, bn_weights, bn_biases = spec.split(params)
     grads = [
         spec_of(spec.schedule.saved_input(activations)).empty(),
-        *map(torch.empty_like, conv_weights),
+        *map(torch.empty_like, (*conv_weights, *spec.conv_biases(params))),
         *(torch.empty_like(vector, dtype=stats.dtype) for vector in (*bn_weights, *bn_biases)),
     ]
     return list(compress(grads, needed))
@@ -171,6 +174,7 @@ def _update(
     encoded: str,
     rows: int,
     stats: Tensor,
+    conv_biases: list[Tensor],
     buffers: list[Tensor],
     counters: list[Tensor],
 ) -> None:
@@ -182,4 +186,5 @@ def _update(
             "cannot compile; give both the same tensor, or give each its own"
         )
     spec = _decode(encoded)
+    stats = spec.variant.module_stats(spec.norms, stats, conv_biases)
     update_running(spec.norms, rows, stats, buffers, counters, spec.sync)

@@ -38,7 +38,8 @@ def forward_and_track(
     results = spec.forward(ops, x, group.params, group.running, masks, needs_backward)
     if group.tracked:
         buffers = (group.tracked, group.counters)
-        update_running(spec.norms, group.rows, results[-1], *buffers, spec.sync)
+        stats = spec.variant.module_stats(spec.norms, results[-1], spec.conv_biases(group.params))
+        update_running(spec.norms, group.rows, stats, *buffers, spec.sync)
     return results
 
 

@@ -239,7 +239,8 @@ class CapturedRun:
 
 def _eval_stats(group: FusedGroup, stats: Tensor) -> list[Tensor]:
     """`group.running` as forward read it, since a training pass may have moved it."""
-    norms = group.spec.norms
+    norms, conv_biases = group.spec.norms, group.spec.conv_biases(group.params)
+    stats = group.spec.variant.module_stats(norms, stats, conv_biases)
     rows = zip(norms, split_norms(stats[0], norms), split_norms(stats[1], norms), strict=True)
     return [vector for norm, *pair in rows if not norm.use_batch_stats for vector in pair]
 

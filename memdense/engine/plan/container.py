@@ -1,5 +1,8 @@
 """A container that hands its children to the engine, and the segments that a call comes down to."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 
 from ..._utils.dimensions import MaxPool
@@ -37,11 +40,60 @@ class Efficient(nn.Module):
     _warned = Warned()
 
 
+class Traced(nn.Module):
+    """The same for a class that was recognised by tracing, whose attributes may have any names."""
+
+    # `backend`, `recompute`, `graphs`, the prefix and the `Warned`. Pickles store this.
+    _conversion: tuple[Backend, Recompute, Graphs, str, Warned]
+
+
+def is_converted(module: nn.Module) -> bool:
+    return isinstance(module, Efficient | Traced)
+
+
+def settings_of(module: nn.Module) -> tuple[EngineOptions, str, Warned]:
+    """A converted module's options, its name in the model with a dot, and its warnings."""
+    if isinstance(module, Efficient):
+        return options_of(module), module._prefix, module._warned
+    if "_conversion" in vars(module):
+        backend, recompute, graphs, prefix, warned = vars(module)["_conversion"]
+        return EngineOptions(backend, recompute, graphs), prefix, warned
+    # A slice of a Sequential has only its children to go by.
+    inner = [each for each in module.modules() if each is not module and is_converted(each)]
+    options, _, warned = settings_of(inner[0] if inner else _DEFAULTS)
+    return options, "", warned
+
+
+_DEFAULTS = Efficient()
+
+
+def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
+    """The class that a module of `kind` had before it was converted."""
+    if not (issubclass(kind, Efficient | Traced) and kind.__module__.startswith("memdense.")):
+        return kind
+    mixin = Efficient if issubclass(kind, Efficient) else Traced
+    return kind.__mro__[kind.__mro__.index(mixin) + 1]
+
+
+def plain_forward(kind: type[nn.Module], entered: bool = False) -> Callable[..., Any]:
+    """The `forward` of `kind`, less memdense's. If that was `entered`, any override has run too."""
+    bases = [base for base in kind.__mro__ if "forward" in vars(base)]
+    ours = [
+        issubclass(b, Efficient | Traced) and b.__module__.startswith("memdense.") for b in bases
+    ]
+    skipped = ours.index(True) + 1 if ours[0] or (entered and any(ours)) else 0
+    forward: Callable[..., Any] = vars(bases[skipped])["forward"]
+    return forward
+
+
 def options_of(container: Efficient) -> EngineOptions:
     return EngineOptions(container.backend, container.recompute, container.graphs)
 
 
-def configure(container: Efficient, prefix: str, options: EngineOptions, warned: Warned) -> None:
+def configure(container: nn.Module, prefix: str, options: EngineOptions, warned: Warned) -> None:
+    if not isinstance(container, Efficient):
+        vars(container)["_conversion"] = (*options, prefix, warned)
+        return
     container.backend, container.recompute, container.graphs = options
     container._prefix, container._warned = prefix, warned
 

@@ -22,7 +22,7 @@ class FusedGroup:
 
     spec: GroupSpec
     input: TensorSpec  # With its channels last.
-    params: list[Tensor]  # The conv weights, the BatchNorm weights, the BatchNorm biases.
+    params: list[Tensor]  # As `GroupSpec` orders them.
     running: list[Tensor]  # A mean and a variance for each norm in eval mode.
     tracked: list[Tensor]  # The same for each norm that moves them.
     counters: list[Tensor]  # Those norms' `num_batches_tracked`.
@@ -43,6 +43,17 @@ class FusedGroup:
         schedule = self.spec.schedule
         return isinstance(schedule, BlockSchedule) and not schedule.transition
 
+    @property
+    def reversed_widths(self) -> Sequence[int]:
+        """The runs of the output's channels, if the plain modules give them in reverse order."""
+        return self.spec.variant.widths if self.returns_buffer else ()
+
+    @property
+    def segments(self) -> int:
+        """How many it stands for."""
+        block = self.spec.schedule
+        return len(block.layers) + block.transition if isinstance(block, BlockSchedule) else 1
+
     def output(self) -> TensorSpec:
         return self.spec.schedule.results(self.input, self.conv_weights, self.spec.dtype)[0]
 
@@ -62,7 +73,8 @@ class FusedGroup:
                 layout = suggest_memory_format(self.conv_weights[-1])
             widened = self.frozen_dtype if isinstance(schedule, StemSchedule) else None
             dtype = torch.promote_types(self.spec.dtype, widened or self.spec.dtype)
-            volumes = len(self.input.shape) == 5
+            pools = not (isinstance(schedule, StemSchedule) and schedule.pool is None)
+            volumes = pools and len(self.input.shape) == 5
             if volumes and self.input.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
                 dtype = torch.promote_types(dtype, torch.float32)  # As the CPU's 3-D pooling does.
         # Whether torch's 3-D operators keep this layout depends on the device and the size.

@@ -1,6 +1,7 @@
 """Planning: which segments form each fused group, and with which schedule."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -64,15 +65,25 @@ def plan_ahead(segments: list[Segment], x: TensorSpec, x_requires_grad: bool) ->
     groups: list[FusedGroup] = []
     options: list[EngineOptions] = []
     reason = None
-    while segments and not reason:
+    # A block whose channels have to be put back into the plain order ends the plan.
+    while segments and not reason and not (groups and groups[-1].reversed_widths):
         group, length, reason = plan_group(segments, x)
         if group is None:
             break
+        if groups and groups[-1].returns_buffer and not torch.compiler.is_compiling():
+            groups[-1] = _owning_its_grad(groups[-1])
         groups.append(group)
         options.append(segments[0].options)
         segments, x = segments[length:], group.output()
     rest = [segments[0].blocked_by(reason), *segments[1:]] if reason else segments
     return Plan(groups, rest, options, x_requires_grad)
+
+
+def _owning_its_grad(group: FusedGroup) -> FusedGroup:
+    """For a block whose output only the next group sees."""
+    block = group.spec.schedule
+    assert isinstance(block, BlockSchedule)
+    return replace(group, spec=group.spec._replace(schedule=replace(block, owns_grad=True)))
 
 
 class GroupPlan(NamedTuple):
@@ -86,7 +97,7 @@ class GroupPlan(NamedTuple):
 def plan_group(segments: Sequence[Segment], x: TensorSpec) -> GroupPlan:
     """Fuse as many segments as one group can hold: the stem, or dense layers and a transition."""
     first = segments[0]
-    if first.reason or first.role == "other":
+    if first.reason or first.role in ("pooling", "other"):
         return GroupPlan(None, 0, first.reason)
     try:
         reader = Reader(x, x.dtype if first.role == "norm" else _conv_dtype(x))
@@ -145,25 +156,27 @@ def _read_norm(reader: Reader, segment: Segment) -> FusedGroup:
     reader.norm(reader.x.shape[-1])
     if relu := reader.has_more():
         reader.take(nn.ReLU)
+    reader.finish()
     return reader.group(NormSchedule(relu), segment.options.backend)
 
 
 def _read_stem(reader: Reader, segment: Segment) -> FusedGroup:
-    """A convolution, a BatchNorm, a ReLU and a max pooling, in that order."""
+    """A convolution, a BatchNorm, a ReLU and any max pooling, in that order."""
     _start(reader, segment)
     x, axes = reader.x, reader.axes
     conv, shape = reader.conv(x.shape[-1])
-    reader.bn_relu(shape[0])
-    pool = reader.take(KINDS[axes].max_pool)
-    reader.require(not (pool.ceil_mode or pool.return_indices), "has unusual settings")
-    stem = StemSchedule(
-        window_of(conv, tuple(shape)[2:], axes), window_of(pool, pool.kernel_size, axes)
-    )
-    fits = all(2 * pad <= size for size, pad in zip(*stem.pool[::2], strict=True))
-    reader.require(fits, "pads by more than half its window")
+    reader.bn_relu_after_conv(shape[0])
+    window = None
+    if reader.has_more():
+        pool = reader.take(KINDS[axes].max_pool)
+        reader.require(not (pool.ceil_mode or pool.return_indices), "has unusual settings")
+        window = window_of(pool, pool.kernel_size, axes)
+        fits = all(2 * pad <= size for size, pad in zip(*window[::2], strict=True))
+        reader.require(fits, "pads by more than half its window")
     reader.finish()
+    stem = StemSchedule(window_of(conv, tuple(shape)[2:], axes), window)
     convolved = stem.conv.output_size(x.shape[1:-1])
-    sides = [*convolved, *stem.pool.output_size(convolved)]
+    sides = [*convolved, *(window.output_size(convolved) if window else ())]
     require(all(side > 0 for side in sides), "the input", "is too small for the stem")
     return reader.group(stem, segment.options.backend)
 
@@ -194,7 +207,12 @@ def _plan_block(reader: Reader, segments: Sequence[Segment]) -> GroupPlan:
         if layers
         else TransitionSchedule(pool)
     )
-    group = reader.group(schedule, segments[0].options.backend)
+    widths: tuple[int, ...] = ()
+    readers: tuple[int, ...] = ()
+    if segments[0].prepends:
+        widths = (layers[0].start, *[layer.stop - layer.start for layer in layers])
+        readers = (*[layer.first for layer in layers], *([layers[-1].last + 1] if pool else []))
+    group = reader.group(schedule, segments[0].options.backend, widths, readers)
     return GroupPlan(group, len(layers) + (1 if pool else 0))
 
 
@@ -203,7 +221,7 @@ def _read_layer(reader: Reader, segment: Segment, in_channels: int) -> LayerSpec
     reader.bn_relu(in_channels)
     channels = reader.size_keeping_conv(in_channels)[0]
     if reader.has_more():
-        reader.bn_relu(channels)
+        reader.bn_relu_after_conv(channels)
         channels = reader.size_keeping_conv(channels)[0]
         reader.finish()
     rate, axes = segment.dropout

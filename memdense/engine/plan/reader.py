@@ -19,6 +19,7 @@ from ..ops.sync_group import SyncGroup
 from ..schedules.base import Schedule, TensorSpec
 from ..schedules.spec import GroupSpec
 from ..schedules.stats import NormSpec
+from ..schedules.variant import Variant
 from .group import FusedGroup
 from .guards import ORDINARY_TYPES
 from .known import NORMS, NormKind, full_name
@@ -47,6 +48,8 @@ class Reader:
         self.conv_weights: list[Tensor] = []
         self.bn_weights: list[Tensor] = []
         self._bn_biases: list[Tensor] = []
+        self._conv_biases: list[Tensor] = []
+        self._bias_places: list[tuple[int, int | None]] = []  # As `Variant.biases`.
         self._norms: list[NormSpec] = []
         self._running: list[Tensor] = []
         self._tracked: list[Tensor] = []
@@ -64,11 +67,18 @@ class Reader:
         self._buffers: set[object] = set()
         self._batch_norms = 0
 
-    def group(self, schedule: Schedule, backend: Backend) -> FusedGroup:
-        """All that has been read, to be run by `schedule`."""
+    def group(
+        self,
+        schedule: Schedule,
+        backend: Backend,
+        widths: tuple[int, ...] = (),
+        readers: tuple[int, ...] = (),
+    ) -> FusedGroup:
+        """All that has been read, to be run by `schedule`. The last two are a `Variant`'s."""
         sync = None if self._process_group is None else SyncGroup(self._process_group)
-        spec = GroupSpec(schedule, tuple(self._norms), self.dtype, backend, sync)
-        params = self.conv_weights + self.bn_weights + self._bn_biases
+        variant = Variant(tuple(self._bias_places), widths, readers)
+        spec = GroupSpec(schedule, tuple(self._norms), self.dtype, backend, sync, variant)
+        params = self.conv_weights + self._conv_biases + self.bn_weights + self._bn_biases
         buffers = (self._running, self._tracked, self._counters)
         return FusedGroup(spec, self.x, params, *buffers, self._frozen_dtype)
 
@@ -125,8 +135,6 @@ class Reader:
         conv = self.take(KINDS[self.axes].conv)
         conv_weight, bias = _tensors(conv, conv._parameters, "weight", "bias")
         assert conv_weight is not None
-        if bias is not None:
-            raise Unfusable(FallbackReason(self.name, "has a bias", "build it with bias=False"))
         if conv.groups != 1 or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
             raise Unfusable(
                 FallbackReason(self.name, "is grouped, or not padded by a number of zeros")
@@ -134,8 +142,21 @@ class Reader:
         shape = conv_weight.shape if self._usable(conv_weight, self._conv_dtypes) else torch.Size()
         if len(shape) != self.axes + 2 or shape[0] == 0 or shape[1] != channels:
             raise Unfusable(FallbackReason(self.name, _MISMATCH))
+        if bias is not None:
+            self.require(
+                self._usable(bias, self._conv_dtypes) and bias.shape == shape[:1], _MISMATCH
+            )
+            self._conv_biases.append(bias)
+            self._bias_places.append((len(self.conv_weights), None))
         self.conv_weights.append(conv_weight)
         return conv, shape
+
+    def bn_relu_after_conv(self, channels: int) -> None:
+        """For a norm that alone reads the last convolution, and so can take over its bias."""
+        conv = len(self.conv_weights) - 1
+        if self._bias_places and self._bias_places[-1][0] == conv:
+            self._bias_places[-1] = conv, len(self._norms)
+        self.bn_relu(channels)
 
     def size_keeping_conv(self, channels: int) -> torch.Size:
         conv, shape = self.conv(channels)

@@ -16,7 +16,7 @@ from .reason import FallbackReason, Unfusable, patched, require, wrong_class
 
 Named = tuple[str, nn.Module]
 Graphs = Literal["auto", "never"]
-Role = Literal["stem", "layer", "transition", "norm", "other"]
+Role = Literal["stem", "layer", "transition", "norm", "pooling", "other"]
 
 # By the number of axes that a dropped channel has.
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -57,12 +57,14 @@ class Segment(NamedTuple):
     calls: Sequence[Named] | None
     reason: FallbackReason | None = None  # Why it is not fused, once that is known.
     # The rest is for dense layers.
-    layer: nn.Module | None = None
+    layer: nn.Module | None = None  # None if it was traced: `calls` then say all that it does.
     dropout: DropoutSpec = _NO_DROPOUT
     takes_list: bool = (
         False  # Whether it takes the block's maps as a list, and returns only its own.
     )
     opens_block: bool = False
+    prepends: bool = False  # Whether its new channels come before its input.
+    reads_copy: bool = False  # Whether what it reads is not what the later layers read.
 
     def modules(self) -> list[nn.Module]:
         """The modules that the plain container would call."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._utils.hooks import is_unpatched_class
 from ..._utils.torch_private import is_fsdp_managed, without_function_modes
-from .container import Efficient, options_of
+from .container import settings_of
 
 _nbytes, _requires_grad = attrgetter("nbytes"), attrgetter("requires_grad")
 _hooks = attrgetter(
@@ -19,7 +19,7 @@ _hooks = attrgetter(
 _registries = attrgetter("_modules", "_parameters", "_buffers")
 
 
-def reason_against_snapshot(container: Efficient) -> str | None:
+def reason_against_snapshot(container: nn.Module) -> str | None:
     """Tensors that are made anew for each call would be kept alive, and would never match."""
     if getattr(container, "_is_replica", False):
         return "DataParallel copies the model for each call"
@@ -42,7 +42,7 @@ class Snapshot:
     holds the snapshot: a cycle would keep a deleted model's memory until garbage is collected.
     """
 
-    def __init__(self, container: Efficient) -> None:
+    def __init__(self, container: nn.Module) -> None:
         _, *self._modules = container.modules()
         self._classes = list({type(module) for module in container.modules()})
         # Whatever is mutable: values are compared by identity, and lengths show what was added.
@@ -63,7 +63,7 @@ class Snapshot:
         self._facts = self._live_facts(container)
         self._trained = list(map(_requires_grad, self._params))
 
-    def holds(self, container: Efficient) -> bool:
+    def holds(self, container: nn.Module) -> bool:
         # Under `torch.set_default_device`, each of these reads would go through Python.
         with without_function_modes():
             return (
@@ -72,23 +72,23 @@ class Snapshot:
                 and self._live_facts(container) == self._facts
             )
 
-    def may_hold_again(self, container: Efficient) -> bool:
+    def may_hold_again(self, container: nn.Module) -> bool:
         """Whether only flags have changed, as `eval()` or `requires_grad_()` changes them."""
         pairs = zip(self._live_objects(container), self._objects, strict=False)
         return self._live_facts(container) == self._facts and all(
             live is old or type(live) is type(old) is bool for live, old in pairs
         )
 
-    def _live_objects(self, container: Efficient) -> Iterator[object]:
+    def _live_objects(self, container: nn.Module) -> Iterator[object]:
         modules = self._modules
         tables: Iterable[object] = chain.from_iterable(self._values)
         return chain(tables, map(type, modules), map(vars, modules), _registries(container))
 
-    def _live_facts(self, container: Efficient) -> tuple[object, ...]:
+    def _live_facts(self, container: nn.Module) -> tuple[object, ...]:
         """`tensor.data = other` changes these, and leaves the tensor the same object."""
         tensors = self._tensors
         return (
-            (type(container), options_of(container), container._prefix),
+            (type(container), settings_of(container)[:2]),
             list(map(is_unpatched_class, self._classes)),
             any(self._empty),
             list(map(len, self._filled)),

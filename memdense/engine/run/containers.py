@@ -7,18 +7,27 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._utils.torch_private import copy_to_script_wrapper
 from ...features import Features, check_input
-from ..plan.container import Efficient, configure, options_of, reason_in_class
+from ..plan.container import (
+    Efficient,
+    configure,
+    options_of,
+    reason_in_class,
+    segments_of,
+    settings_of,
+)
 from ..plan.guards import is_transformed, reason_in_call
+from ..plan.reason import FallbackReason
 from ..plan.sync import ranks_disagree, sync_groups_within
 from .loop import run_segments
-from .plan_cache import ATTRIBUTE, cache_for, call_modes, stored_plans
+from .observer import observations
+from .plan_cache import ATTRIBUTE, PlanCache, cache_for, call_modes, stored_plans
 
 
-class _KeepsPlans(Efficient):
+class KeepsPlans(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop(ATTRIBUTE, None)
@@ -31,13 +40,15 @@ class _KeepsPlans(Efficient):
             stored.drop_outdated(self)
         return self
 
+
+class _KnownContainer(KeepsPlans, Efficient):
     if TYPE_CHECKING:
 
         def _call_children(self, x: Tensor) -> Tensor:
             """The plain `forward`, for TorchScript, which has no `super()`."""
 
 
-class EfficientDict(_KeepsPlans):
+class EfficientDict(_KnownContainer):
     """For a block that is a ModuleDict. The argument has torchvision's name."""
 
     def forward(self, init_features: Tensor) -> Tensor:
@@ -46,7 +57,7 @@ class EfficientDict(_KeepsPlans):
         return self._call_children(init_features)
 
 
-class EfficientSequence(_KeepsPlans):
+class EfficientSequence(_KnownContainer):
     """For a block, a transition or `features` that is a Sequential."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -73,13 +84,20 @@ def _enter_engine(container: Efficient, x: Tensor) -> Tensor:
         else:
             key = (x.shape, x.dtype, x.device, call_modes(x.device))
             cache.get(key, lambda: check_input(container, x))
-    if transformed:
+    if transformed or declines(container, x, cache, reason_in_class(container, container._prefix)):
         return plain(x)
-    reason = reason_in_class(container, container._prefix)
+    segments = cache.segments if cache else segments_of(container, container._prefix)
+    return run_segments(container, segments, x, cache, container._warned)
+
+
+def declines(
+    container: nn.Module, x: Tensor, cache: PlanCache | None, reason: FallbackReason | None
+) -> bool:
+    """Whether the plain `forward` has to run: for `reason`, or for what other ranks say."""
     if groups := sync_groups_within(container, None if cache is None else cache.sync_norms):
         reason = ranks_disagree(container, x, reason or reason_in_call(x), groups) or reason
     if reason and x.numel() > 0 and torch.is_grad_enabled():
-        container._warned.report(*reason, "ordinary")
-    if reason or (x.numel() == 0 and not groups):
-        return plain(x)
-    return run_segments(container, x, cache)
+        settings_of(container)[2].report(*reason, "ordinary")
+    if reason and (seen := observations()):
+        seen.refusals[container] = reason
+    return reason is not None or (x.numel() == 0 and not groups)

@@ -39,8 +39,11 @@ def run_groups(
     if y is None:
         y = _run_eagerly(plan, x, None if replayer is None or replayer.run else replayer.warm_up)
         is_buffer = y.requires_grad and plan.groups[-1].returns_buffer
-        if is_buffer and (editable or layout == torch.contiguous_format):
+        copies = editable or layout == torch.contiguous_format
+        if is_buffer and copies and not plan.groups[-1].reversed_widths:
             return y.to(dtype, copy=True, memory_format=layout)
+    if widths := plan.groups[-1].reversed_widths:
+        y = torch.cat(y.split_with_sizes(widths, 1)[::-1], 1)
     return y.contiguous(memory_format=layout).to(dtype)
 
 

@@ -1,9 +1,9 @@
 """Running a container's segments in turn, each in the leanest way that gives the plain result."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...fallback import Warned
 from ..graphs.policy import Replayer, graph_key
@@ -15,9 +15,12 @@ from ..plan.segments import Segment
 from ..plan.sync import group_of
 from .checkpointing import can_checkpoint, checkpoint_segment
 from .groups import run_groups
+from .observer import Outcome, Route, note, observations
 from .plan_cache import PlanCache, call_modes
+from .pooling import pool_leanly
 
-Route = Literal["fused", "recomputed", "ordinary"]
+# Calling such a segment's modules as they are is no fallback.
+_SPARED = ("norm", "pooling", "other")
 
 
 class CachedPlan(NamedTuple):
@@ -25,8 +28,13 @@ class CachedPlan(NamedTuple):
     replayer: Replayer | None = None
 
 
-def run_segments(container: Efficient, x: Tensor, cache: PlanCache | None) -> Tensor:
-    segments = cache.segments if cache else segments_of(container, container._prefix)
+def run_segments(
+    container: nn.Module,
+    segments: list[Segment],
+    x: Tensor,
+    cache: PlanCache | None,
+    warned: Warned,
+) -> Tensor:
     # The activation so far is the concatenation of `maps`. Layers that are not fused append to it,
     # so that none holds a concatenation for long.
     maps = [x]
@@ -35,6 +43,8 @@ def run_segments(container: Efficient, x: Tensor, cache: PlanCache | None) -> Te
         if segments[0].role != "layer" or segments[0].opens_block:
             maps = [_joined(maps)]
         plan, replayer = _plan(segments, maps, cache)
+        if observations():
+            note(_fused_outcomes(plan, segments))
         segments = plan.rest
         if plan.groups:
             maps = [_joined(maps)]
@@ -45,17 +55,28 @@ def run_segments(container: Efficient, x: Tensor, cache: PlanCache | None) -> Te
             maps, exposed = [run_groups(plan, maps[0], replayer, editable=not only_read)], False
         else:
             segment, *segments = segments
-            maps, exposed = _call_unfused(segment, maps, exposed, container._warned)
+            maps, exposed = _call_unfused(segment, maps, exposed, warned)
             # The user's code, such as a hook, may have edited the modules that are still to come.
             maybe_edited = len(segments) > 0 and not can_checkpoint(segment)
             if maybe_edited and not (cache and cache.holds(container)):
-                cache, segments = None, segments_of(container, container._prefix, segment.position)
+                cache = None
+                if isinstance(container, Efficient):
+                    segments = segments_of(container, container._prefix, segment.position)
     return _joined(maps)
 
 
 def unfused_route(segment: Segment) -> Route:
-    spared = segment.role in ("norm", "other") or segment.options.recompute == "never"
+    spared = segment.role in _SPARED or segment.options.recompute == "never"
     return "ordinary" if spared or not can_checkpoint(segment) else "recomputed"
+
+
+def _fused_outcomes(plan: Plan, segments: list[Segment]) -> list[Outcome]:
+    remaining = iter(segments)
+    return [
+        Outcome(next(remaining), "fused", group.spec.ops(group.input.device).name)
+        for group in plan.groups
+        for _ in range(group.segments)
+    ]
 
 
 def _joined(maps: list[Tensor]) -> Tensor:
@@ -72,7 +93,7 @@ def _reason_in_any(maps: list[Tensor]) -> FallbackReason | None:
 
 def _plan(segments: list[Segment], maps: list[Tensor], cache: PlanCache | None) -> CachedPlan:
     first = segments[0]
-    if first.role == "other" or first.reason or is_transformed(maps[-1]):
+    if first.role in ("pooling", "other") or first.reason or is_transformed(maps[-1]):
         return CachedPlan(Plan([], segments))
     if reason := _reason_in_any(maps):
         return CachedPlan(Plan([], [first.blocked_by(reason), *segments[1:]]))
@@ -93,14 +114,23 @@ def _call_unfused(
     segment: Segment, maps: list[Tensor], exposed: bool, warned: Warned
 ) -> tuple[list[Tensor], bool]:
     """The maps after `segment`, and whether the user's code may hold one of them."""
-    if segment.reason and segment.role not in ("norm", "other") and _trains(segment, maps):
+    route: Route = "ordinary"
+    if segment.reason and segment.role not in _SPARED and _trains(segment, maps):
         route = "ordinary" if _reason_in_any(maps) else unfused_route(segment)
         warned.report(*segment.reason, route)
-        if route == "recomputed":
-            # Backward reads the maps again, which the plain modules' may not.
-            inputs = [x.clone() for x in maps] if exposed else maps
-            result = checkpoint_segment(segment, inputs)
-            return [result] if segment.layer is None else [*inputs, result], False
+    note([Outcome(segment, route, reason=segment.reason)])
+    if route == "recomputed":
+        # Backward reads the maps again, which the plain modules' may not.
+        inputs = [x.clone() for x in maps] if exposed else maps
+        return _extended(inputs, checkpoint_segment(segment, inputs), segment), False
+    if segment.role == "pooling" and _may_pool_leanly(segment, maps):
+        return [pool_leanly(segment, maps[0])], False
+    if segment.role == "layer" and segment.layer is None:
+        x = torch.cat(maps, 1) if segment.reads_copy else _joined(maps)
+        inputs = maps if segment.reads_copy else [x]
+        for module in segment.modules():
+            x = module(x)
+        return _extended(inputs, segment.dropout.apply(x), segment), True
     if segment.takes_list:
         assert segment.layer is not None
         maps.append(segment.layer(maps))
@@ -110,6 +140,17 @@ def _call_unfused(
     for module in segment.modules():
         x = module(x)
     return [x], True
+
+
+def _extended(maps: list[Tensor], result: Tensor, segment: Segment) -> list[Tensor]:
+    if segment.role != "layer":
+        return [result]
+    return [result, *maps] if segment.prepends else [*maps, result]
+
+
+def _may_pool_leanly(segment: Segment, maps: list[Tensor]) -> bool:
+    eager = not torch.compiler.is_compiling() and not is_transformed(maps[0])
+    return eager and can_checkpoint(segment) and not _reason_in_any(maps)
 
 
 def _trains(segment: Segment, maps: list[Tensor]) -> bool:

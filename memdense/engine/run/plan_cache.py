@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from ..._utils.torch_private import has_global_hooks
 from ..graphs.policy import GraphHistory
@@ -26,21 +27,30 @@ _MISSING: Any = object()
 class PlanCache:
     """What has been worked out for one state of the modules."""
 
-    def __init__(self, container: Efficient, history: GraphHistory) -> None:
+    def __init__(self, container: nn.Module, history: GraphHistory) -> None:
         self.snapshot, self.history = Snapshot(container), history
-        self.segments = segments_of(container, container._prefix)
+        self.segments = (
+            segments_of(container, container._prefix) if isinstance(container, Efficient) else []
+        )
+        self.program: Any = None  # A traced module has this in their place.
+        self._most_entries = _MOST_ENTRIES
         self.sync_norms = sync_norms_within(container)
         self.entries: dict[Hashable, Any] = {}  # The one that was used last comes last.
 
-    def holds(self, container: Efficient) -> bool:
+    def holds(self, container: nn.Module) -> bool:
         return not has_global_hooks() and self.snapshot.holds(container)
+
+    def start_over(self, program: object, runs: int) -> None:
+        """Take up another program, whose segments come in so many `runs`."""
+        self.program, self.entries = program, {}
+        self._most_entries = _MOST_ENTRIES * max(runs, 1)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         entry: T = self.entries.pop(key, _MISSING)
         if entry is _MISSING:
             entry = make()
         self.entries[key] = entry
-        for old in list(self.entries)[:-_MOST_ENTRIES]:
+        for old in list(self.entries)[: -self._most_entries]:
             self.entries.pop(old, None)
         return entry
 
@@ -52,7 +62,7 @@ class StoredPlans:
         self.states: list[PlanCache] = []  # The one that was used last comes first.
         self.history = GraphHistory()
 
-    def current(self, container: Efficient) -> PlanCache | None:
+    def current(self, container: nn.Module) -> PlanCache | None:
         cache = next((state for state in self.states if state.snapshot.holds(container)), None)
         if cache is None:
             self.drop_outdated(container)
@@ -63,7 +73,7 @@ class StoredPlans:
         self.states = [cache, *others][:_MOST_STATES]
         return cache
 
-    def drop_outdated(self, container: Efficient) -> None:
+    def drop_outdated(self, container: nn.Module) -> None:
         """Let go of replaced modules and tensors, and of the graphs that read them."""
         self.states = [state for state in self.states if state.snapshot.may_hold_again(container)]
 
@@ -76,12 +86,12 @@ def call_modes(device: torch.device) -> Hashable:
     return dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
-def stored_plans(container: Efficient) -> StoredPlans | None:
+def stored_plans(container: nn.Module) -> StoredPlans | None:
     stored: StoredPlans | None = vars(container).get(ATTRIBUTE)
     return stored
 
 
-def cache_for(container: Efficient, device: torch.device) -> PlanCache | None:
+def cache_for(container: nn.Module, device: torch.device) -> PlanCache | None:
     """The cache for the modules as they are now, or None if this call has to plan afresh."""
     # Dropping a state destroys its graphs, which would spoil a capture of the user's.
     if torch.compiler.is_compiling() or has_global_hooks() or is_capturing(device):

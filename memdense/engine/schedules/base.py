@@ -3,7 +3,7 @@
 Activations have their channels last, `[batch, *positions, channels]`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.base import Ops
-from ..ops.operands import BnConv, Norm, NormGrads
+from ..ops.operands import BnConv, Norm, NormGrads, accumulator_dtype
 
 
 class TensorSpec(NamedTuple):
@@ -38,6 +38,11 @@ class Operands(NamedTuple):
     conv_weights: Sequence[Tensor]
     norms: Sequence[Norm]
     masks: Sequence[Tensor]  # Dropout's.
+    conv_biases: Mapping[int, Tensor]  # Those that the schedule adds, by their convolutions.
+
+    def add_bias(self, y: Tensor, conv: int) -> Tensor:
+        """In place, to the result of that convolution."""
+        return y.add_(self.conv_biases[conv]) if conv in self.conv_biases else y
 
 
 class Gradients(NamedTuple):
@@ -48,6 +53,13 @@ class Gradients(NamedTuple):
     norms: list[NormGrads]
     needs_norm_grads: Sequence[bool]
     needs_dx: bool
+    conv_biases: dict[int, Tensor]  # It fills this too.
+
+    def sum_for_bias(self, grad: Tensor, conv: int, operands: Operands) -> None:
+        """`grad` is that of the convolution's result."""
+        if conv in operands.conv_biases:
+            axes = tuple(range(grad.dim() - 1))
+            self.conv_biases[conv] = grad.sum(axes, dtype=accumulator_dtype(grad.dtype))
 
     def bn_convs(self, operands: Operands) -> list[BnConv]:
         return list(
@@ -101,7 +113,8 @@ class Schedule(Protocol):
     ) -> Tensor | None:
         """Fill `out` and return the input's gradient.
 
-        No tensor of `grads` or `saved` is written to, but `grads` may be emptied to free memory.
+        No tensor of `grads` or `saved` is written to, unless a block `owns_grad`, but `grads` may
+        be emptied to free memory.
         """
 
     def saved_input(self, saved: Sequence[Tensor]) -> Tensor:

@@ -85,6 +85,9 @@ class BlockSchedule:
     pool: aten.Pool  # The transition's. Empty if there is none.
     keep_from: int  # This layer and those after it keep their bottleneck's output.
     at_peak: bool = False  # Whether its backward pass is where the step needs most memory.
+    owns_grad: bool = (
+        False  # Whether nothing else holds its output's gradient, so it may be reused.
+    )
 
     @classmethod
     def from_json(cls, *fields: Any) -> Self:
@@ -152,15 +155,18 @@ class BlockSchedule:
             else:
                 y = ops.bn_relu_conv(inputs, norms[first], conv_weights[first])
             conv_weight = conv_weights[last] if layer.bottleneck else None
-            if layer.drop_rate:
+            if layer.drop_rate or last in operands.conv_biases:
                 y = y if conv_weight is None else aten.convolve(y, conv_weight)
-                y, conv_weight = layer.drop(y, next(masks)), None
+                y, conv_weight = operands.add_bias(y, last), None
+            if layer.drop_rate:
+                layer.drop(y, next(masks))
             inputs = buffer.append(y, readers[last + 1], conv_weight)
             del y
 
         results = [buffer.tensor, *bottlenecks]
         if self.transition:
-            results.insert(0, ops.bn_relu_conv(inputs, norms[-1], conv_weights[-1], pool=self.pool))
+            pooled = ops.bn_relu_conv(inputs, norms[-1], conv_weights[-1], pool=self.pool)
+            results.insert(0, operands.add_bias(pooled, len(conv_weights) - 1))
         return results
 
     def to_save(self, x: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -179,10 +185,15 @@ class BlockSchedule:
         masks = list(operands.masks)
         bn_convs = out.bn_convs(operands)
 
-        deferred = DeferredGrad.over(buffer.new_empty(buffer.shape))
-        if (buffer_grad := grads[-1]) is not None:
+        buffer_grad = grads[-1]
+        if self.owns_grad and buffer_grad is not None and buffer_grad.stride() == buffer.stride():
+            deferred = DeferredGrad.over(buffer_grad)
+        else:
+            deferred = DeferredGrad.over(buffer.new_empty(buffer.shape))
+        if buffer_grad is not None:
             torch.mul(buffer_grad, deferred.dither, out=deferred.values)
         if self.transition and grads[0] is not None:
+            out.sum_for_bias(grads[0], len(bn_convs) - 1, operands)
             out.wgrads[-1] = ops.bn_relu_conv_backward(
                 aten.pack(grads[0]),
                 buffer,
@@ -213,6 +224,7 @@ class BlockSchedule:
                 grad = grad.to(last.conv_weight.dtype)
             if layer.drop_rate:
                 layer.drop(grad, masks.pop())
+            out.sum_for_bias(grad, layer.last, operands)
             if not layer.bottleneck:
                 out.wgrads[layer.first] = ops.bn_relu_conv_backward(
                     grad, inputs, first, inputs_grad
@@ -234,7 +246,8 @@ class BlockSchedule:
 
         def bn_relu_conv(y: Tensor, index: int) -> Tensor:
             activated = differentiable_bn(y, norms[index]).relu()
-            return aten.convolve(activated.to(conv_weights[index].dtype), conv_weights[index])
+            y = aten.convolve(activated.to(conv_weights[index].dtype), conv_weights[index])
+            return operands.add_bias(y, index)
 
         for layer in self.layers:
             y = bn_relu_conv(x, layer.first)

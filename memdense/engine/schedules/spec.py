@@ -1,6 +1,6 @@
 """A schedule with its settings, as a forward and a backward function of flat lists of tensors.
 
-`params` is always the conv weights, then the BatchNorm weights, then the BatchNorm biases.
+`params` is the conv weights, any conv biases, the BatchNorm weights and the BatchNorm biases.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from .norm import NormSchedule
 from .stats import NormSpec, fill_from_running, norms_over, split_norms, stats_spec
 from .stem import StemSchedule
 from .transition import TransitionSchedule
+from .variant import Variant
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class GroupSpec(NamedTuple):
     dtype: torch.dtype  # That of its convolutions.
     backend: Backend
     sync: SyncGroup | None
+    variant: Variant = Variant()
 
     def ops(self, device: torch.device) -> Ops:
         return select_ops(self.backend, device, self.dtype)
@@ -54,7 +56,12 @@ class GroupSpec(NamedTuple):
     def split(self, params: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """The conv weights, the BatchNorm weights and the BatchNorm biases."""
         count = len(self.norms)
-        return params[: -2 * count], params[-2 * count : -count], params[-count:]
+        conv_weights = params[: -2 * count - len(self.variant.biases)]
+        return conv_weights, params[-2 * count : -count], params[-count:]
+
+    def conv_biases(self, params: Sequence[T]) -> Sequence[T]:
+        stop = -2 * len(self.norms)
+        return params[stop - len(self.variant.biases) : stop]
 
     def results(
         self, x: TensorSpec, params: Sequence[Tensor], needs_backward: bool
@@ -68,12 +75,15 @@ class GroupSpec(NamedTuple):
 
     def operands(self, saved: Saved, ops: Ops | None = None, inference: bool = False) -> Operands:
         """Without `ops` to cast the conv weights, autograd can follow their cast."""
-        conv_weights, bn_weights, bn_biases = self.split(saved.params)
-        stats = saved.stats.contiguous()
+        conv_weights, bn_weights, bn_biases = self.variant.arranged(*self.split(saved.params))
+        stats, conv_biases = saved.stats.contiguous(), self.conv_biases(saved.params)
         norms = norms_over(stats, bn_weights, bn_biases, self.norms, inference, self.sync)
         if ops:
-            return Operands(ops.cast_conv_weights(conv_weights, self.dtype), norms, saved.masks)
-        return Operands([weight.to(self.dtype) for weight in conv_weights], norms, saved.masks)
+            conv_weights = ops.cast_conv_weights(conv_weights, self.dtype)
+        else:
+            conv_weights = [weight.to(self.dtype) for weight in conv_weights]
+            norms = self.variant.with_bias_terms(norms, conv_biases)
+        return Operands(conv_weights, norms, saved.masks, self.variant.added(conv_biases))
 
     def forward(
         self,
@@ -93,6 +103,7 @@ class GroupSpec(NamedTuple):
         with torch.autocast(x.device.type, enabled=False):
             stats = stats_spec(self.norms, self.dtype, x.device).empty().zero_()
             operands = self.operands(Saved((), stats, params, masks), ops, inference)
+            running = self.variant.arranged_running(self.norms, running, self.conv_biases(params))
             fill_from_running(ops, stats, operands.norms, running)
             if needs_backward:
                 return [*self.schedule.forward(ops, x, operands), stats]
@@ -127,27 +138,39 @@ class GroupSpec(NamedTuple):
         dweights, dbiases = (
             split_norms(row, self.norms) for row in saved.stats.new_zeros(2, saved.stats.shape[1])
         )
+        needs_norm_grads = [any(pair) for pair in zip(needs_dweight, needs_dbias, strict=True)]
+        needs_conv_bias = self.conv_biases(needed[1:])
+        for conv, _ in compress(self.variant.biases, needs_conv_bias):
+            needs_norm_grads[conv] = True  # So that backward goes as far as this convolution.
         out = Gradients(
             [None] * len(conv_weights),
             needs_wgrad,
             list(map(NormGrads, dweights, dbiases)),
-            [any(pair) for pair in zip(needs_dweight, needs_dbias, strict=True)],
+            needs_norm_grads,
             needs_dx=needed[0],
+            conv_biases={},
         )
         with torch.autocast(saved.stats.device.type, enabled=False):
             operands = self.operands(saved, ops)
             dx = self.schedule.backward(ops, grads, saved.activations, operands, out)
+        conv_bias_grads = []
+        for number, bias in compress(enumerate(self.conv_biases(saved.params)), needs_conv_bias):
+            grad = self.variant.bias_grad(number, operands.norms, out.norms, out.conv_biases)
+            conv_bias_grads.append(torch.zeros_like(bias) if grad is None else grad.to(bias.dtype))
+        del operands
+        self.variant.restore_grads(out.wgrads, out.norms)
         # No gradient reaches a transition's conv weight if only its block's buffer was used.
         wgrads = [
             torch.zeros_like(weight) if wgrad is None else wgrad
             for weight, wgrad, need in zip(conv_weights, out.wgrads, needs_wgrad, strict=True)
             if need
         ]
-        del operands, out
+        del out
         ops.match_wgrads(wgrads, list(compress(conv_weights, needs_wgrad)))
         return [
             *([] if dx is None or not needed[0] else [dx]),
             *wgrads,
+            *conv_bias_grads,
             *compress(dweights, needs_dweight),
             *compress(dbiases, needs_dbias),
         ]

@@ -1,4 +1,4 @@
-"""The stem: convolution, BatchNorm, ReLU and max pooling, which saves only its input."""
+"""The stem: convolution, BatchNorm, ReLU and any max pooling, which saves only its input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,16 +25,17 @@ def _joined(tensors: list[Tensor], axis: int) -> Tensor:
 @dataclass(frozen=True)
 class StemSchedule(SavesInput):
     conv: Window
-    pool: Window
+    pool: Window | None  # None where the ReLU's result is wanted, as a U-Net's skip map.
 
     @classmethod
     def from_json(cls, *fields: Any) -> Self:
-        return cls(*(Window(*map(tuple, window)) for window in fields))
+        return cls(*(window and Window(*map(tuple, window)) for window in fields))
 
     def results(
         self, x: TensorSpec, conv_weights: Sequence[Tensor], dtype: torch.dtype
     ) -> list[TensorSpec]:
-        size = self.pool.output_size(self.conv.output_size(x.shape[1:-1]))
+        size = self.conv.output_size(x.shape[1:-1])
+        size = self.pool.output_size(size) if self.pool else size
         return [x.like([x.shape[0], *size, conv_weights[0].shape[0]], dtype)]
 
     def rows(self, x: TensorSpec) -> int:
@@ -42,16 +43,21 @@ class StemSchedule(SavesInput):
 
     def _groups(self, channels: int) -> list[slice]:
         """Output channels to run at a time. Not by the input's size, which may differ by rank."""
+        if self.pool is None:
+            return [slice(None)]
         return even_cuts(channels, channels * _LARGEST_CONVOLVED // prod(self.pool.stride))
 
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
-        (conv_weight,), (norm,), _ = operands
+        (conv_weight,), (norm,), *_ = operands
 
         def pooled(group: slice) -> Tensor:
             own = norm.sliced(group)
             measured = own if own.use_batch_stats else None
             y = ops.stem_conv(x, conv_weight[group], self.conv, measured)
-            return ops.bn_relu_max_pool(y, own, self.pool)
+            if self.pool:
+                return ops.bn_relu_max_pool(y, own, self.pool)
+            ops.bn_relu(y, own, out=y)
+            return y
 
         return [_joined([pooled(group) for group in self._groups(norm.channels)], -1)]
 
@@ -64,17 +70,24 @@ class StemSchedule(SavesInput):
         out: Gradients,
     ) -> Tensor | None:
         assert grads[0] is not None
-        (conv_weight,), (norm,), _ = operands
+        (conv_weight,), (norm,), *_ = operands
         (x,) = saved
         wgrads, dx = [], None
         for group in self._groups(norm.channels):
-            grad = ops.bn_relu_max_pool_grad(
-                aten.pack(grads[0][..., group]),
-                ops.stem_conv(x, conv_weight[group], self.conv),
-                norm.sliced(group),
-                out.norms[0].sliced(group),
-                self.pool,
-            )
+            own, own_grads = norm.sliced(group), out.norms[0].sliced(group)
+            if self.pool:
+                grad = ops.bn_relu_max_pool_grad(
+                    aten.pack(grads[0][..., group]),
+                    ops.stem_conv(x, conv_weight[group], self.conv),
+                    own,
+                    own_grads,
+                    self.pool,
+                )
+            else:
+                grad = grads[0].new_empty(grads[0].shape).copy_(grads[0])
+                ops.bn_relu_grad(
+                    grad, ops.stem_conv(x, conv_weight, self.conv), own, own_grads, grad
+                )
             if out.needs_wgrad[0]:
                 wgrads.append(ops.stem_wgrad(grad, x, conv_weight[group], self.conv))
             if out.needs_dx:
@@ -88,6 +101,7 @@ class StemSchedule(SavesInput):
         return dx
 
     def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
-        (conv_weight,), (norm,), _ = operands
+        (conv_weight,), (norm,), *_ = operands
         y = aten.convolve(aten.pack(x, conv_weight.dtype), conv_weight, self.conv)
-        return (aten.max_pool(differentiable_bn(y, norm).relu(), self.pool)[0],)
+        y = differentiable_bn(y, norm).relu()
+        return (aten.max_pool(y, self.pool)[0] if self.pool else y,)

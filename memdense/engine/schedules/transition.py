@@ -34,11 +34,11 @@ class TransitionSchedule(SavesInput):
         return prod(x.shape[:-1])
 
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
-        (conv_weight,), (norm,), _ = operands
+        (conv_weight,), (norm,), *_ = operands
         x = aten.pack(x)
         if norm.use_batch_stats:
             ops.batch_stats(norm, x)
-        return [ops.bn_relu_conv(x, norm, conv_weight, pool=self.pool)]
+        return [operands.add_bias(ops.bn_relu_conv(x, norm, conv_weight, pool=self.pool), 0)]
 
     def backward(
         self,
@@ -50,6 +50,7 @@ class TransitionSchedule(SavesInput):
     ) -> Tensor | None:
         assert grads[0] is not None
         x, (bn_conv,) = aten.pack(saved[0]), out.bn_convs(operands)
+        out.sum_for_bias(grads[0], 0, operands)
         deferred = DeferredGrad.over(torch.empty_like(x))
         out.wgrads[0] = ops.bn_relu_conv_backward(
             aten.pack(grads[0]), x, bn_conv, deferred, accumulate=False, pool=self.pool
@@ -62,4 +63,5 @@ class TransitionSchedule(SavesInput):
     def differentiable(self, x: Tensor, operands: Operands) -> tuple[Tensor, ...]:
         conv_weight = operands.conv_weights[-1]
         activated = differentiable_bn(x, operands.norms[-1]).relu().to(conv_weight.dtype)
-        return (aten.average_pool(aten.convolve(activated, conv_weight), self.pool),)
+        pooled = aten.average_pool(aten.convolve(activated, conv_weight), self.pool)
+        return (operands.add_bias(pooled, len(operands.conv_weights) - 1),)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine.run.plan_cache import ATTRIBUTE
+from .plan_cache import ATTRIBUTE
 
 
 @contextmanager
