@@ -59,8 +59,8 @@ class Workload(NamedTuple):
 
 
 # DenseNet-121 at 224 px, from batch 16 to batch 32.
-TARGET_MB_PER_IMAGE = 11
-HEADLINE = Workload("training", "121", 224, 32, target_mb=410)
+TARGET_MB_PER_IMAGE = 9
+HEADLINE = Workload("training", "121", 224, 32, target_mb=340)
 
 
 def _race(
@@ -120,6 +120,7 @@ _BY_DEVICE = {
         _race("training", "bc-100", 32, 64, 1.0),
         _race("training", "121", 1024, 1, 1.1),
         _race("training", "201", 199, 5, 1.1),
+        _race("training", "169", 160, 5, 1.15),
         _race("training", "161", 173, 2, 1.1),
         _race("training", "bc-100", 37, 2, 1.1),
         _race("training", "121", 64, 2, 1.1),
