@@ -180,6 +180,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "binaries": "Triton binaries for a first step",
     }
     costs = {"compile_s": "Seconds to compile", "step_ms": "ms per step", "peak_mb": "Peak MB"}
+    resident, left = results["resident"], {"left_mb": "MB left by a new shape"}
     by_batch = (
         _by_contender(
             f"Counted at batch {batch}", [r for r in counts["rows"] if r["batch"] == batch], counted
@@ -190,6 +191,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         **{device: _device_tables(results, device) for device in DEVICES},
         "counts": "\n\n".join([f"With {_versions(counts)}.", *by_batch]),
         "compile": f"{_hardware(compiled)}\n\n{_by_contender('Compiled', compiled['rows'], costs)}",
+        "resident": f"{_hardware(resident)}\n\n{_by_contender('Resident', resident['rows'], left)}",
         "host": f"{_hardware(results['host'])}\n\n{_host(results['host'])}",
         "fashion": f"{_hardware(results['fashion'])}\n\n{_fashion(results['fashion'])}",
         "uses": f"{_uses(results['uses'])}\n\n{_hardware(results['uses'])}",
