@@ -19,11 +19,11 @@ from .devices import card_of, refusal
 from .fold import Folding, fold
 from .gemm_backward import bn_relu_gemm_backward, has_gemm_backward
 from .gemm_forward import bn_relu_gemm
-from .gemm_stats import bn_relu_gemm_stats
+from .gemm_persistent import bn_relu_gemm_stats
 from .max_pool import Pooling, bn_relu_max_pool, bn_relu_max_pool_backward
 from .operands import NormLike
 from .stem_conv import stem_conv, stem_wgrad
-from .tiles import MOST_INT32_ROWS, Card
+from .tiles import MOST_INT32_ROWS, Card, suits_conv_backward
 
 __all__ = [
     "MOST_INT32_ROWS",
@@ -54,4 +54,5 @@ __all__ = [
     "refusal",
     "stem_conv",
     "stem_wgrad",
+    "suits_conv_backward",
 ]

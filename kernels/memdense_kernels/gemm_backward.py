@@ -44,6 +44,7 @@ def gemm_backward_kernel(
     channels: int,
     out_channels: int,
     rows_per_split: int,
+    NAN_SHOWS: tl.constexpr,
     STAGES: tl.constexpr,
     DITHER: tl.constexpr,
     TF32: tl.constexpr,
@@ -86,6 +87,8 @@ def gemm_backward_kernel(
         if wgrad_partials is not None:
             wgrad = dot(operand(relu(normed), dtype, TF32), grad, wgrad)
         dgrad = dot(tl.trans(weights), tl.trans(grad), tl.zeros_like(normed))
+        if NAN_SHOWS:  # Or the NaN that an infinity spreads would open closed ReLUs unnoticed.
+            dgrad = tl.where(normed == normed, dgrad, normed)
         masked_grad = relu_backward(dgrad, normed)
         total += tl.sum(masked_grad, 1)
         centred_total += tl.sum(masked_grad * (tile - mean[:, None]), 1)
@@ -108,7 +111,13 @@ def has_gemm_backward(card: Card, x: Tensor, out_channels: int) -> bool:
 
 @per_layout
 def _launch(
-    card: Card, dz: Tensor, x: Tensor, conv_weight: Tensor, out: Tensor, dither: float
+    card: Card,
+    dz: Tensor,
+    x: Tensor,
+    conv_weight: Tensor,
+    out: Tensor,
+    dither: float,
+    in_eval: bool,
 ) -> tuple[Launch, Splits]:
     x, out_channels = as_matrix(x), conv_weight.shape[0]
     tile = gemm_backward_tile(card, x, out_channels)
@@ -122,6 +131,7 @@ def _launch(
         x.shape,
         out_channels=out_channels,
         rows_per_split=splits.rows_per_split,
+        NAN_SHOWS=in_eval and x.element_size() == 2,  # Batch stats would be NaN themselves.
         DITHER=dither,
         TF32=card.tf32,
         **strides("OUT_ALIGN", dz=dz),
@@ -146,7 +156,9 @@ def bn_relu_gemm_backward(
     This adds to `norm_grads` and to `deferred`, whose values lie as `x` does, and fills `wgrad`.
     """
     out = deferred.values
-    launch, splits = _launch(card, dz, x, conv_weight, out, deferred.dither)
+    launch, splits = _launch(
+        card, dz, x, conv_weight, out, deferred.dither, not norm.use_batch_stats
+    )
     partials = splits.partials(norm.mean)
     wgrad_partials = None if wgrad is None else norm.mean.new_empty(splits.number, wgrad.numel())
     launch(

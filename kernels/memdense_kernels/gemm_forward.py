@@ -1,45 +1,20 @@
 """A bottleneck's 1x1 convolution, `z = relu(first(x)) @ conv_weight.T`, on tensor cores.
 
 The GEMM's prologue applies the first norm and its ReLU as `x` is loaded, and its epilogue may apply
-the second. `gemm_stats.py` has the form that takes the batch stats of `z`.
+the second. A program takes one tile, and several share an SM, so that one's epilogue hides behind
+another's loads.
 """
 
-from math import gcd
-
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import aligned, load_tile, load_transposed, load_vector, rounded_up, store_tile, within
-from .arithmetic import affine, dot, narrow, operand, relu
-from .launch import Kernel, Launch, as_matrix, gemm_strides, per_layout, strides
+from .access import aligned, load_transposed, store_tile, within
+from .arithmetic import dot, narrow, operand
+from .gemm_fusions import gemm_scalars, load_activated, store_activated
+from .gemm_persistent import persistent_gemm
+from .launch import Kernel, Launch, as_matrix, per_layout
 from .operands import NormLike
 from .tiles import Card, ceil_div, gemm_forward_tile
-
-
-@triton.jit
-def load_activated(
-    x: tl.tensor,
-    stride: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    TF32: tl.constexpr,
-    ALIGN: tl.constexpr,
-    X_ALIGN: tl.constexpr,
-) -> tl.tensor:
-    """The prologue: `relu(norm(x))` of the `live` rows, as `dot` takes it."""
-    inside = live[:, None] & (channel < rounded_up(channels, X_ALIGN))[None, :]
-    tile = load_tile(x, stride, row, channel, inside, X_ALIGN)
-    # Past the last channel both vectors are zero, and so is the ReLU's output.
-    scale, shift = load_vector(scale, channel, channels), load_vector(shift, channel, channels)
-    activated = relu(affine(tile, scale, shift))
-    if X_ALIGN > ALIGN:  # The extra channels may not have been written yet, and hold anything.
-        activated = tl.where((channel < channels)[None, :], activated, 0.0)
-    return operand(activated, x.dtype.element_ty, TF32)
 
 
 @Kernel
@@ -86,32 +61,32 @@ def gemm_forward_kernel(
         )
         total = dot(left, operand(weights, dtype, TF32), total)
 
-    # Rounded as a stored `z` is, so that the second ReLU opens where it would for that.
     rounded, inside = narrow(total, dtype), within(row, rows, out_channel, out_channels)
     if z is not None:
         store_tile(z, z_stride, row, out_channel, inside, rounded, OUT_ALIGN)
     if activated is not None:
-        out_scale = load_vector(second_scale, out_channel, out_channels)
-        normed = affine(rounded, out_scale, load_vector(second_shift, out_channel, out_channels))
-        store_tile(activated, activated_stride, row, out_channel, inside, relu(normed), OUT_ALIGN)
-
-
-def gemm_scalars(
-    card: Card, x: Tensor, conv_weight: Tensor, **outputs: Tensor | None
-) -> dict[str, int]:
-    """The arguments that both forward GEMMs take."""
-    out_channels = conv_weight.shape[0]
-    scalars = strides("OUT_ALIGN", **outputs) | {"out_channels": out_channels, "TF32": card.tf32}
-    scalars["OUT_ALIGN"] = gcd(scalars["OUT_ALIGN"], out_channels)  # All outputs may be None.
-    return scalars | gemm_strides(x, conv_weight)
+        store_activated(
+            activated,
+            activated_stride,
+            row,
+            out_channel,
+            out_channels,
+            inside,
+            rounded,
+            second_scale,
+            second_shift,
+            OUT_ALIGN,
+        )
 
 
 @per_layout
 def _launch(
     card: Card, x: Tensor, conv_weight: Tensor, z: Tensor | None, activated: Tensor | None
-) -> Launch:
+) -> Launch | None:
     x, out_channels = as_matrix(x), conv_weight.shape[0]
     tile = gemm_forward_tile(card, x, out_channels)
+    if tile is None:
+        return None
     programs = ceil_div(x.shape[0], tile.rows) * tile.out_tiles(out_channels)
     scalars = gemm_scalars(card, x, conv_weight, z=z, activated=activated)
     return Launch(gemm_forward_kernel, (programs, 1), tile, x.shape, **scalars)
@@ -131,7 +106,9 @@ def bn_relu_gemm(
 
     `conv_weight` is `[out_channels, channels, 1, ...]`.
     """
-    _launch(card, x, conv_weight, z, activated)(
+    if not (launch := _launch(card, x, conv_weight, z, activated)):
+        return persistent_gemm(card, x, first, conv_weight, second, z, activated)
+    launch(
         x=x,
         conv_weight=conv_weight,
         z=z,

@@ -33,7 +33,7 @@ class Card(NamedTuple):
         return self.capability // 10 in (9, 10)
 
     def convolves(self, dtype: torch.dtype) -> bool:
-        """Whether the 3x3's and the stem's kernels take `dtype`. The interpreter takes any."""
+        """Whether the kernels made for 16 bits take `dtype`. The interpreter takes any."""
         return dtype.itemsize == 2 or not self.tf32
 
 
@@ -106,29 +106,26 @@ def tile_for(x: Tensor) -> Tile:
     return tile._replace(rows=tile.rows // 4) if x.element_size() == 8 else tile
 
 
-def gemm_stats_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
+def gemm_persistent_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
     """A large tile if most SMs then get one, or else a small one."""
-    channels = max(128 // x.element_size(), 16)  # Each step reads 128 bytes of a row.
+    channels = _gemm_step(x)
     # 192 output channels are three tiles of 64, but would waste a quarter of two of 128.
     tile_out = 64 if 0 < out_channels % 128 <= 64 else 128
     if 2 * ceil_div(x.shape[0], 128) * ceil_div(out_channels, tile_out) < card.num_sms:
-        return Tile(
-            32, channels, 64, warps=4, programs_per_sm=_small_programs(card, x, out_channels)
-        )
+        programs = _small_programs(card, x, out_channels)
+        return Tile(32, channels, 64, warps=4, programs_per_sm=programs)
     # sm_120 needs more registers for the same tile.
     rows = 128 if card.large_smem or (x.element_size() == 2 and card.capability < 120) else 64
     return Tile(rows, channels, tile_out, stages=4 if card.large_smem else 3)
 
 
-def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile:
-    """Several programs share an SM, so that one's epilogue hides behind another's loads."""
-    if x.element_size() != 2 or out_channels > 128:
-        # Under 64 rows it would get other instructions than that GEMM, which it must equal.
-        tile = gemm_stats_tile(card, x, out_channels)
-        return tile._replace(rows=max(tile.rows, 64), stages=3, programs_per_sm=1)
+def gemm_forward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
+    """None if no tile lets several programs share an SM."""
+    if not card.convolves(x.dtype) or out_channels > 128:
+        return None
     programs = _small_programs(card, x, out_channels)
     wide = out_channels > 64 and (card.large_smem or _alignment(x, out_channels) == 8)
-    return Tile(64, 64, 128 if wide else 64, warps=4, programs_per_sm=programs)
+    return Tile(64, _gemm_step(x), 128 if wide else 64, warps=4, programs_per_sm=programs)
 
 
 def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
@@ -148,6 +145,11 @@ def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
     return Tile(rows, 64, tile_out, warps=4, programs_per_sm=2)
 
 
+def _gemm_step(x: Tensor) -> int:
+    """128 bytes of a row. Both forward GEMMs take the same steps, so that they round alike."""
+    return 128 // x.element_size()
+
+
 def _small_programs(card: Card, x: Tensor, out_channels: int) -> int:
     """Of four warps, on an SM. Narrow loads take registers, and so do operands before sm_90."""
     return 3 if card.large_smem and _alignment(x, out_channels) == 8 else 2
@@ -157,13 +159,15 @@ def _alignment(x: Tensor, out_channels: int) -> int:
     return gcd(8, x.shape[1], x.stride(0), out_channels)
 
 
-def _is_aligned_3x3(card: Card, x: Tensor, conv_weight: Tensor) -> bool:
-    """Whether this is a 3x3 over images, with channels that can be prefetched."""
+def _is_aligned_3x3(card: Card, conv_weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether this is a 2-D 3x3 with channels that can be prefetched."""
     out_channels, channels, *size = conv_weight.shape
-    small = x.shape[:-1].numel() < MOST_INT32_ROWS
-    typed = x.dtype == conv_weight.dtype and card.convolves(x.dtype)
+    return size == [3, 3] and card.convolves(dtype) and channels % 8 == out_channels % 4 == 0
+
+
+def _are_conv_operands(x: Tensor, conv_weight: Tensor) -> bool:
     packed = x.is_contiguous() and conv_weight.movedim(1, -1).is_contiguous()
-    return size == [3, 3] and small and typed and packed and channels % 8 == out_channels % 4 == 0
+    return packed and x.dtype == conv_weight.dtype and x.shape[:-1].numel() < MOST_INT32_ROWS
 
 
 def _conv_tile_out(conv_weight: Tensor) -> int:
@@ -172,20 +176,27 @@ def _conv_tile_out(conv_weight: Tensor) -> int:
 
 def conv_forward_tile(card: Card, x: Tensor, conv_weight: Tensor) -> Tile | None:
     """None where cuDNN is better. With few rows, the tiles are shorter and take fewer steps."""
-    if not _is_aligned_3x3(card, x, conv_weight) or conv_weight.shape[0] > 64:
+    suits = _is_aligned_3x3(card, conv_weight, x.dtype) and conv_weight.shape[0] <= 64
+    if not (suits and _are_conv_operands(x, conv_weight)):
         return None
-    tile_out = _conv_tile_out(conv_weight)
-    if x.shape[:-1].numel() > 150 * card.num_sms:
-        return Tile(128, 64, tile_out, warps=4, programs_per_sm=3)
-    return Tile(64, 64 if conv_weight.shape[1] % 128 else 128, tile_out, warps=4, programs_per_sm=3)
+    many = x.shape[:-1].numel() > 150 * card.num_sms
+    rows, channels = (128, 64) if many else (64, 64 if conv_weight.shape[1] % 128 else 128)
+    programs = 3 if card.large_smem else 2
+    return Tile(rows, channels, _conv_tile_out(conv_weight), warps=4, programs_per_sm=programs)
 
 
-def conv_wgrad_tile(card: Card, x: Tensor, conv_weight: Tensor) -> Tile | None:
-    """None where cuDNN is better. A program holds the wgrad of all nine taps in registers."""
+def suits_conv_backward(card: Card, conv_weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the 3x3's backward kernels beat cuDNN for a conv weight of this shape."""
     # Computing dgrad twice pays only with arithmetic to spare. On sm_80 the tile also spills, and
     # on sm_100 only one program fits on an SM.
     fast = card.capability == 90 and not card.slow_mma
-    if not (fast and _is_aligned_3x3(card, x, conv_weight)) or conv_weight.shape[0] > 32:
+    # A program holds the wgrad of all nine taps in registers, and narrow loads take more.
+    fits = conv_weight.shape[0] <= (16 if conv_weight.shape[0] % 8 else 32)
+    return fast and fits and _is_aligned_3x3(card, conv_weight, dtype)
+
+
+def conv_wgrad_tile(card: Card, x: Tensor, conv_weight: Tensor) -> Tile | None:
+    if not (suits_conv_backward(card, conv_weight, x.dtype) and _are_conv_operands(x, conv_weight)):
         return None
     return Tile(32, 64, _conv_tile_out(conv_weight), warps=4, programs_per_sm=2)
 

@@ -182,7 +182,7 @@ def large_tiles(target, monkeypatch):
     if target.interpreted:  # It takes milliseconds per tile, whatever the tile's size.
         monkeypatch.setattr(tiles, "_TILES", [tiles.Tile(rows=2**14, channels=16)])
         large = tiles.Tile(rows=2**14, channels=16, out_channels=16)
-        for name in ("gemm_forward", "gemm_stats", "gemm_backward"):
+        for name in ("gemm_forward", "gemm_persistent", "gemm_backward"):
             monkeypatch.setattr(f"memdense_kernels.{name}.{name}_tile", lambda *_: large)
         for name in ("conv_forward", "conv_wgrad", "conv_dgrad"):
             wide = large._replace(rows=2**13)  # A Triton tensor has at most 2^20 elements.

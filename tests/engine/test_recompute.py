@@ -1,6 +1,7 @@
 """`recompute`: which bottlenecks are kept, and what that does to memory and results."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import memdense
 from memdense.measure.meters import peak_bytes
 from memdense.measure.step import Batch
 from memdense.models import ModelSpec
-from support import CPU, assert_same, chunks_of, counting_ops, fused, model_pair, step
+from support import CPU, assert_same, chunks_of, counting_ops, fused, model_pair, run_python, step
 
 MODES = ("always", "auto", "never")
 
@@ -134,3 +135,24 @@ def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match=r"recompute.*'auto'.*'always'.*'never'"):
         model(torch.randn(2, 3, 16, 16))
     assert model.features.norm0.num_batches_tracked == 0
+
+
+COUNTED_PEAKS = """
+import json, torch
+from bench.absent_gpu import absent_gpu
+from bench.counting import count
+from memdense.measure.meters import allocation_history
+from memdense.measure.step import Batch
+from memdense.models import ModelSpec
+def peak(name, images, mode):
+    model = ModelSpec.parse(name).build(backend="triton", recompute=mode)
+    batch = Batch(torch.empty(images, 3, 224, 224), torch.zeros(images).long(), "bfloat16")
+    with absent_gpu(90) as launches:
+        return max(allocation_history(lambda: count(lambda: batch.gradients(model), launches)))
+cases = [("121", 64), ("201", 32), ("201", 128)]
+print(json.dumps([peak(*case, "auto") / peak(*case, "always") for case in cases]))
+"""
+
+
+def test_nor_does_auto_raise_the_peak_where_an_h100_works_in_place():
+    assert max(json.loads(run_python("-c", COUNTED_PEAKS))) <= 1.005

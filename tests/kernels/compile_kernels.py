@@ -17,11 +17,11 @@ from memdense_kernels.launch import forget_layouts
 
 
 def usual(growth_rate=32, num_init_features=64):
-    """Its first block takes the large tiles, and its second the small ones."""
+    """Its first block takes the large tiles, and its last the small ones."""
     model = memdense.DenseNet121(
-        (6, 2), growth_rate, num_init_features=num_init_features, backend="triton"
+        (6, 1, 2), growth_rate, num_init_features=num_init_features, backend="triton"
     )
-    return model, torch.zeros(2, 3, 288, 288)
+    return model, torch.zeros(2, 3, 464, 464)
 
 
 def odd_widths():
@@ -44,6 +44,8 @@ def launch_everything():
             train(*odd_widths(), autocast)
     train(*usual(48, 96), torch.bfloat16)
     train(*usual(32, 20), torch.bfloat16)
+    train(*usual(24), torch.bfloat16)
+    train(*usual(20, 40), torch.bfloat16)
     train(memdense.DenseNetBC(100, backend="triton"), torch.zeros(20, 3, 32, 32), torch.bfloat16)
     for shape in ((2, 3, 4096), (2, 1, 64, 64), (2, 1, 24, 24, 24), (2, 3, 24, 24, 24)):
         options = {"in_channels": shape[1], "spatial_dims": len(shape) - 2, "backend": "triton"}

@@ -14,7 +14,12 @@ from support import run_python
 
 CONV_BACKWARD = {"conv_wgrad_kernel", "conv_dgrad_kernel"}
 GEMMS = {
-    *("gemm_stats_kernel", "gemm_forward_kernel", "gemm_backward_kernel", "conv_forward_kernel"),
+    *(
+        "gemm_persistent_kernel",
+        "gemm_forward_kernel",
+        "gemm_backward_kernel",
+        "conv_forward_kernel",
+    ),
     *("stem_forward_kernel", "stem_wgrad_kernel", *CONV_BACKWARD),
 }
 

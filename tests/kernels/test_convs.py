@@ -126,7 +126,7 @@ def test_3x3_backward(
         return [dz, *bn_convs[1].norm_grads, *([wgrad] if trained else [])]
 
     results = run(gemms, target.device, dtype, z if kept else None)
-    fused = growth <= 32 and gemms.card.capability == 90 and not gemms.card.slow_mma
+    fused = growth in (4, 8, 12, 32) and gemms.card.capability == 90 and not gemms.card.slow_mma
     assert launched - {"bn_relu_gemm"} == (
         {"bn_relu_conv_wgrad", "bn_relu_conv_dgrad"} if fused else set()
     )
@@ -171,6 +171,7 @@ def test_stem(target, gemms, launched, shape, out_channels, stride, padding, giv
     assert_stats_of(norm, y)
     assert_rounded(wgrad, TorchOps().stem_wgrad(grad, x, weight, window), dtype=dtype)
     assert torch.equal(gemms.stem_conv(data, weight.to(y), window), y)
+    assert_rounded(gemms.stem_conv(data, weight.to(y), window, lean=True), exact)
 
 
 def test_folding_an_input_whose_offsets_pass_32_bits(target, gemms):

@@ -133,6 +133,32 @@ def test_the_channels_that_wide_loads_take_along_count_for_nothing(target, gemms
     assert torch.equal(run(data), run(data.contiguous()))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
+def test_an_infinity_in_eval_mode_gives_no_gradient_that_is_finite_and_wrong(target, gemms):
+    x, grad, _, norm = random_case((40, slice(0, 16), 16), torch.float16)
+    norm = norm._replace(use_batch_stats=False, scale=norm.scale.abs())
+    x[7, 3] = -torch.inf
+    conv_weight = random_conv_weight(16, x, torch.float16)
+
+    def run(ops, device, dtype):
+        data = image(x.to(device, dtype))
+        deferred = DeferredGrad.over(torch.zeros_like(data))
+        operands = (NormGrads(*zero_vectors(data)), conv_weight.to(data), False)
+        bn_conv = BnConv(moved(norm, device, dtype), *operands)
+        ops.bn_relu_conv_backward(image(grad.to(data)), data, bn_conv, deferred)
+        return deferred.values[0, 0].cpu().double() / deferred.dither
+
+    result, exact = run(gemms, target.device, torch.float16), run(TorchOps(), "cpu", torch.float64)
+    assert result[:7].isfinite().all() and result[8:].isfinite().all()
+    assert (result - exact)[result.isfinite()].abs().max() < 0.02
+
+
+def test_conv_weights_off_a_16_byte_boundary_are_copied(device):
+    conv_weight = torch.randn(35, device=device).half()[3:].view(4, 8, 1, 1)
+    (converted,) = weight_casts.to_channels_last([conv_weight], torch.float16)
+    assert converted.data_ptr() % 16 == 0 and torch.equal(converted, conv_weight)
+
+
 def test_tf32_is_rounded_and_not_cut(target, gemms):
     """Cut off, these operands would lose 1.5 parts in 1,024. A GPU's NaN has every bit set."""
     x = torch.full((1, 1, 40, 32), 1 + 0.75 * 2**-10, device=target.device)

@@ -12,7 +12,7 @@ from support import run_python
 TIMED = {
     "stem_forward_kernel": (1, 1, 2),
     "stem_wgrad_kernel": (2, 0, 2),
-    "gemm_stats_kernel": (16, 1, 1),
+    "gemm_persistent_kernel": (16, 1, 1),
     "gemm_forward_kernel": (4, 2, 3),
     "gemm_backward_kernel": (3, 2, 2),
     "conv_forward_kernel": (2, 0, 3),

@@ -143,9 +143,18 @@ class Ops(ABC):
         return aten.conv_backward(grad, x, conv_weight, needs_wgrad)
 
     def stem_conv(
-        self, x: Tensor, conv_weight: Tensor, window: Window, norm: Norm | None = None
+        self,
+        x: Tensor,
+        conv_weight: Tensor,
+        window: Window,
+        norm: Norm | None = None,
+        *,
+        lean: bool = False,
     ) -> Tensor:
-        """Convolve an `x` of any type and layout, and take the `batch_stats` of any `norm`."""
+        """Convolve an `x` of any type and layout, and take the `batch_stats` of any `norm`.
+
+        `lean` says that this may be the peak, so that memory counts for more than time.
+        """
         y = aten.convolve(aten.pack(x, conv_weight.dtype), conv_weight, window)
         if norm:
             self.batch_stats(norm, y)
@@ -251,12 +260,12 @@ class Ops(ABC):
         last: BnConv,
         deferred: DeferredGrad,
         *,
-        at_peak: bool,
+        lean: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
         """Take a gradient back through a layer with a bottleneck, and return both wgrads.
 
         It is the one item of `grads`, and is taken out so that it can be freed early. `z` is the
-        bottleneck's output if that was kept. `at_peak` says that memory counts for more than time.
+        bottleneck's output if that was kept. `lean` says that memory counts for more than time.
         """
         dz, wgrad = self.bottleneck_grad(grads.pop(), x, z, first, last)
         return self.bn_relu_conv_backward(dz, x, first, deferred), wgrad
@@ -281,6 +290,10 @@ class Ops(ABC):
             dz = self.conv_backward(grad, z, conv_weight, needs_wgrad=False)[0]
         self.bn_relu_grad(dz, z, last.norm, last.norm_grads, out=dz)
         return dz, wgrad
+
+    def overwrites_bottleneck(self, conv_weight: Tensor, dtype: torch.dtype) -> bool:
+        """Whether `bottleneck_grad` writes over a recomputed `z`, for a 3x3 of this shape."""
+        return False
 
     def gemm_variants(self) -> list["Ops"]:
         """For the self-check: ops that between them use every GEMM tile on a tiny input."""

@@ -20,6 +20,7 @@ Recompute = Literal["auto", "always", "never"]
 
 # The share of the peak's activations that is counted on. The rest allows for temporaries.
 _USABLE = 0.9
+_USABLE_IN_PLACE = 0.94  # Those kernels have fewer.
 # After the last block come a norm, a ReLU and pooling, each with a result or gradient of its size.
 _HEAD_BUFFERS = 4
 # A CPU recomputes a bottleneck a second time if that takes this share off the peak.
@@ -33,9 +34,7 @@ class _Footprint(NamedTuple):
     working: float  # During its backward pass only, with a bottleneck and its gradient.
     gradients: float  # Of its conv weights.
     bottlenecks: list[float]
-    in_place: (
-        bool  # Whether a bottleneck's gradient may be written over it, as a GPU's kernel does.
-    )
+    in_place: bool  # Whether a bottleneck's gradient is written over it.
 
 
 def choose_kept(
@@ -56,8 +55,8 @@ def choose_kept(
         return chosen
 
     footprints = _footprints([(groups[index], block) for index, block in blocks])
-    at_peak = _is_lean_on_cpu(groups[blocks[0][0]], footprints[0])
-    room = _room(footprints, at_peak, accumulating)
+    lean = _is_lean_on_cpu(groups[blocks[0][0]], footprints[0])
+    room = _room(footprints, lean, accumulating)
     # The last layers first: they read the most channels for each one that they would keep.
     for number in reversed(range(len(blocks))):
         index, block = blocks[number]
@@ -68,7 +67,7 @@ def choose_kept(
                 break
             room[number:] = [left - size for left in room[number:]]
             keep_from -= 1
-        block = replace(block, keep_from=keep_from, at_peak=at_peak and number == 0)
+        block = replace(block, keep_from=keep_from, lean=lean and number == 0)
         spec = groups[index].spec._replace(schedule=block)
         chosen[index] = replace(groups[index], spec=spec)
     return chosen
@@ -100,10 +99,17 @@ def _footprints(blocks: Sequence[tuple[FusedGroup, BlockSchedule]]) -> list[_Foo
         growth = (block.out_channels - block.in_channels) / len(block.layers) * element
         working = buffer + 2 * max(bottlenecks) + growth
         gradients = sum(w.numel() * w.dtype.itemsize for w in conv_weights if w.requires_grad)
-        in_place = group.spec.dtype.itemsize == 2 and len(group.input.shape) == 4
+        in_place = _works_in_place(group, block)
         footprints.append(_Footprint(buffer, working, gradients / positions, bottlenecks, in_place))
         share /= prod(block.pool)
     return footprints
+
+
+def _works_in_place(group: FusedGroup, block: BlockSchedule) -> bool:
+    spec, conv_weight = group.spec, group.conv_weights[block.layers[0].last]
+    if torch.compiler.is_compiling():  # Choosing the ops cannot be traced.
+        return not conv_weight.is_cpu and spec.dtype.itemsize == 2 and conv_weight.dim() == 4
+    return spec.ops(group.input.device).overwrites_bottleneck(conv_weight, spec.dtype)
 
 
 def _is_lean_on_cpu(group: FusedGroup, footprint: _Footprint) -> bool:
@@ -118,7 +124,7 @@ def _is_lean_on_cpu(group: FusedGroup, footprint: _Footprint) -> bool:
     return bool(bottleneck_groups(group.input.shape[0], elements))
 
 
-def _room(footprints: Sequence[_Footprint], at_peak: bool, accumulating: bool) -> list[float]:
+def _room(footprints: Sequence[_Footprint], lean: bool, accumulating: bool) -> list[float]:
     """How far each block's backward pass stays below the peak, when nothing is kept."""
     buffers, needs, peak = 0.0, [], 0.0
     for index, (buffer, working, gradients, bottlenecks, in_place) in enumerate(footprints):
@@ -129,9 +135,8 @@ def _room(footprints: Sequence[_Footprint], at_peak: bool, accumulating: bool) -
         # backward pass starts with none of its own gradients, and ends with them all.
         head = _HEAD_BUFFERS * buffer if index == len(footprints) - 1 else 0.0
         needs.append(buffers + max(working, head) + gradients + later)
-        spared = max(bottlenecks) if in_place or (at_peak and index == 0) else 0.0
-        # The kernels that work in place have no temporaries to allow for, and the others hold more.
-        start = (1 if in_place and not at_peak else _USABLE) * (buffers + working - spared)
+        spared = max(bottlenecks) if in_place or (lean and index == 0) else 0.0
+        start = (_USABLE_IN_PLACE if in_place else _USABLE) * (buffers + working - spared)
         end = _USABLE * (buffers + buffer) + gradients
         peak = max(peak, max(start, end) + later)
     return [peak - need for need in needs]

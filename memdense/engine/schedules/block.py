@@ -84,7 +84,7 @@ class BlockSchedule:
     layers: tuple[LayerSpec, ...]
     pool: aten.Pool  # The transition's. Empty if there is none.
     keep_from: int  # This layer and those after it keep their bottleneck's output.
-    at_peak: bool = False  # Whether its backward pass is where the step needs most memory.
+    lean: bool = False  # Whether its backward pass should spend time to save memory.
     owns_grad: bool = (
         False  # Whether nothing else holds its output's gradient, so it may be reused.
     )
@@ -234,7 +234,7 @@ class BlockSchedule:
             z, own = bottlenecks.pop() if number >= self.keep_from else None, [grad]
             del grad
             out.wgrads[layer.first], out.wgrads[layer.last] = ops.layer_backward(
-                own, inputs, z, first, last, inputs_grad, at_peak=self.at_peak
+                own, inputs, z, first, last, inputs_grad, lean=self.lean
             )
         return finished(slice(self.in_channels)) if out.needs_dx else None
 

@@ -53,7 +53,7 @@ class StemSchedule(SavesInput):
         def pooled(group: slice) -> Tensor:
             own = norm.sliced(group)
             measured = own if own.use_batch_stats else None
-            y = ops.stem_conv(x, conv_weight[group], self.conv, measured)
+            y = ops.stem_conv(x, conv_weight[group], self.conv, measured, lean=not measured)
             if self.pool:
                 return ops.bn_relu_max_pool(y, own, self.pool)
             ops.bn_relu(y, own, out=y)

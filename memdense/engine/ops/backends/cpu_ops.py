@@ -83,16 +83,16 @@ class CpuOps(TorchOps):
         last: BnConv,
         deferred: DeferredGrad,
         *,
-        at_peak: bool,
+        lean: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """At the peak only the gradient of `z` exists whole, and `z` is recomputed twice.
+        """If `lean`, only the gradient of `z` exists whole, and `z` is recomputed twice.
 
         The second norm's sums need all images before any image's gradient can be finished.
         """
         shape = (*x.shape[:-1], first.conv_weight.shape[0])
-        groups = bottleneck_groups(shape[0], prod(shape)) if at_peak else []
+        groups = bottleneck_groups(shape[0], prod(shape)) if lean else []
         if not groups or last.norm.sync:
-            return super().layer_backward(grads, x, z, first, last, deferred, at_peak=at_peak)
+            return super().layer_backward(grads, x, z, first, last, deferred, lean=lean)
 
         def bottleneck(images: slice) -> Tensor:
             if z is not None:
@@ -112,7 +112,8 @@ class CpuOps(TorchOps):
             # The correction is divided by the rows that it is applied to.
             values, part = dz.values[images], (images.stop - images.start) / shape[0]
             own = DeferredGrad(values, dz.offset * part, dz.slope * part)
-            self.finish_grad(own, bottleneck(images), values, last.norm)
+            unread = not last.norm.use_batch_stats
+            self.finish_grad(own, values if unread else bottleneck(images), values, last.norm)
             own = deferred.with_values(deferred.values[images])
             share = self.bn_relu_conv_backward(values, x[images], first, own)
             first_wgrad = add_wgrad(first_wgrad, share)

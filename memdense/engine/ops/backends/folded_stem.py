@@ -17,7 +17,9 @@ from ..operands import accumulator_dtype
 
 _MOST_CHANNELS = 4
 _SIDE = 7
-# A grey volume has only 8 channels when folded, so its last axis takes in the whole window.
+# A grey volume has only 8 channels when folded, so its last axis may take in the whole window.
+# On an H100 that made cuDNN's forward pass four times as fast, and its wgrad slower. It also makes
+# the folded input four times as large.
 _UNROLLED = 8
 
 
@@ -28,8 +30,12 @@ class FoldedStem(NamedTuple):
     weight: kernels.Folding
 
     @classmethod
-    def of(cls, x: Tensor, window: Window) -> "FoldedStem | None":
+    def of(
+        cls, card: kernels.Card, x: Tensor, conv_weight: Tensor, window: Window, *, unroll: bool
+    ) -> "FoldedStem | None":
         """None unless this is a usual stem, of a size that the kernels can index."""
+        if not card.convolves(conv_weight.dtype):
+            return None
         *_, channels = x.shape
         axes = len(window.size)
         usual = window.size == (_SIDE,) * axes and window.dilation == (1,) * axes
@@ -37,7 +43,8 @@ class FoldedStem(NamedTuple):
         indexable = max(x.numel() // channels, *x.stride()) < kernels.MOST_INT32_ROWS
         if not (usual and strided and indexable and channels <= _MOST_CHANNELS):
             return None
-        span = (*window.stride[:-1], _UNROLLED) if (axes, channels) == (3, 1) else window.stride
+        unroll = unroll and (axes, channels) == (3, 1)
+        span = (*window.stride[:-1], _UNROLLED) if unroll else window.stride
         taps = tuple(-(-_SIDE // each) for each in span)
         sides = zip(window.output_size(x.shape[1:-1]), taps, strict=True)
         size = tuple(side + reach - 1 for side, reach in sides)

@@ -75,6 +75,9 @@ class GemmOps(TritonOps):
         if norm:
             sync_batch_stats(norm, out, known)
 
+    def overwrites_bottleneck(self, conv_weight: Tensor, dtype: torch.dtype) -> bool:
+        return kernels.suits_conv_backward(self.card, conv_weight, dtype)
+
     def bottleneck_grad(
         self, grad: Tensor, x: Tensor, z: Tensor | None, first: BnConv, last: BnConv
     ) -> tuple[Tensor, Tensor | None]:
@@ -115,10 +118,15 @@ class GemmOps(TritonOps):
         return wgrad
 
     def stem_conv(
-        self, x: Tensor, conv_weight: Tensor, window: Window, norm: Norm | None = None
+        self,
+        x: Tensor,
+        conv_weight: Tensor,
+        window: Window,
+        norm: Norm | None = None,
+        *,
+        lean: bool = False,
     ) -> Tensor:
-        stem = FoldedStem.of(x, window) if self.card.convolves(conv_weight.dtype) else None
-        if not stem:
+        if not (stem := FoldedStem.of(self.card, x, conv_weight, window, unroll=not lean)):
             return super().stem_conv(x, conv_weight, window, norm)
         y = stem.convolve(self.card, x, conv_weight, norm)
         if norm:
@@ -126,7 +134,6 @@ class GemmOps(TritonOps):
         return y
 
     def stem_wgrad(self, grad: Tensor, x: Tensor, conv_weight: Tensor, window: Window) -> Tensor:
-        stem = FoldedStem.of(x, window) if self.card.convolves(conv_weight.dtype) else None
-        if not stem:
+        if not (stem := FoldedStem.of(self.card, x, conv_weight, window, unroll=False)):
             return super().stem_wgrad(grad, x, conv_weight, window)
         return stem.wgrad(self.card, grad, x)

@@ -19,7 +19,8 @@ _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.c
 def to_channels_last(conv_weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     dtypes = [dtype] * len(conv_weights)
     result, _ = _reorder(conv_weights, dtypes, [_CHANNELS_LAST[w.dim()] for w in conv_weights])
-    return _copy(result, dtypes, also=set())
+    # A view of flat parameters may be off a 16-byte boundary, where the GEMMs spill registers.
+    return _copy(result, dtypes, also={n for n, w in enumerate(result) if w.data_ptr() % 16})
 
 
 def match(grads: Sequence[Tensor], conv_weights: Sequence[Tensor]) -> list[Tensor]:
