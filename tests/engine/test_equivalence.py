@@ -303,3 +303,19 @@ def test_in_eval_mode_an_unused_nan_spoils_no_input_gradient(target):
     models = (model.eval() for model in model_pair(target))
     expected, result = ({"x": torch.autograd.grad(m(x)[1:].sum(), x)[0]} for m in models)
     assert_same(result, expected)
+
+
+def test_a_buffer_whose_rows_are_padded(target):
+    """13 channels in float64 are no multiple of 16 bytes. Second derivatives reach the padding."""
+    models = model_pair(target, **SMALL | {"num_init_features": 5, "block_config": (2, 1)})
+    x = target.images(2, 3, 20, 16)
+    assert_same_step(target, *models, x)
+
+    def penalty_grads(model):
+        (grad,) = torch.autograd.grad(
+            model(x.requires_grad_()).square().sum(), x, create_graph=True
+        )
+        grads = torch.autograd.grad(grad.square().sum(), model.features.parameters())
+        return {f"{number}.grad": grad for number, grad in enumerate(grads)}
+
+    assert_same(penalty_grads(models[1]), penalty_grads(models[0]))

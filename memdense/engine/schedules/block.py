@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops import aten
@@ -45,8 +46,10 @@ class LayerSpec(NamedTuple):
 class _BlockBuffer:
     """A block's channels so far. Each one's batch stats are computed once, for all its readers."""
 
-    def __init__(self, ops: Ops, like: Tensor, channels: int) -> None:
-        self.tensor = like.new_empty(*like.shape[:-1], channels)
+    def __init__(self, ops: Ops, like: Tensor, channels: int, padding: int) -> None:
+        self.tensor = like.new_empty(*like.shape[:-1], channels + padding)
+        if padding:
+            self.tensor[..., channels:].zero_()
         self._ops, self._filled = ops, 0
         self._measured: Norm | None = None
 
@@ -85,9 +88,7 @@ class BlockSchedule:
     pool: aten.Pool  # The transition's. Empty if there is none.
     keep_from: int  # This layer and those after it keep their bottleneck's output.
     lean: bool = False  # Whether its backward pass should spend time to save memory.
-    owns_grad: bool = (
-        False  # Whether nothing else holds its output's gradient, so it may be reused.
-    )
+    owns_grad: bool = False  # Whether nothing else holds its output's gradient.
 
     @classmethod
     def from_json(cls, *fields: Any) -> Self:
@@ -110,11 +111,18 @@ class BlockSchedule:
     def out_channels(self) -> int:
         return self.layers[-1].stop
 
+    def _padding(self, dtype: torch.dtype) -> int:
+        """Zeroed channels that make each row a multiple of 16 bytes, for a GPU's widest loads.
+
+        Without a transition the buffer is the output, and has none.
+        """
+        return -self.out_channels % (16 // dtype.itemsize) if self.transition else 0
+
     def results(
         self, x: TensorSpec, conv_weights: Sequence[Tensor], dtype: torch.dtype
     ) -> list[TensorSpec]:
         images, *size, _ = x.shape
-        results = [x.like([images, *size, self.out_channels])]
+        results = [x.like([images, *size, self.out_channels + self._padding(x.dtype)])]
         if self.transition:
             results[:0] = TransitionSchedule(self.pool).results(x, conv_weights, dtype)
         kept = [layer for layer in self.layers[self.keep_from :] if layer.bottleneck]
@@ -134,7 +142,7 @@ class BlockSchedule:
 
     def forward(self, ops: Ops, x: Tensor, operands: Operands) -> list[Tensor]:
         conv_weights, norms, masks = operands.conv_weights, operands.norms, iter(operands.masks)
-        buffer = _BlockBuffer(ops, x, self.out_channels)
+        buffer = _BlockBuffer(ops, x, self.out_channels, self._padding(x.dtype))
         readers = [*norms, None]
         inputs = buffer.append(x, readers[0])
         bottlenecks: list[Tensor] = []
@@ -196,9 +204,9 @@ class BlockSchedule:
             out.sum_for_bias(grads[0], len(bn_convs) - 1, operands)
             out.wgrads[-1] = ops.bn_relu_conv_backward(
                 aten.pack(grads[0]),
-                buffer,
+                buffer[..., : self.out_channels],
                 bn_convs[-1],
-                deferred,
+                deferred.sliced(slice(self.out_channels)),
                 accumulate=buffer_grad is not None,
                 pool=self.pool,
             )
@@ -254,8 +262,7 @@ class BlockSchedule:
             if layer.bottleneck:
                 y = bn_relu_conv(y, layer.last)
             x = torch.cat([x, layer.drop(y, next(masks)) if layer.drop_rate else y], -1)
-        return (
-            (*TransitionSchedule(self.pool).differentiable(x, operands), x)
-            if self.transition
-            else (x,)
-        )
+        if not self.transition:
+            return (x,)
+        (pooled,) = TransitionSchedule(self.pool).differentiable(x, operands)
+        return pooled, F.pad(x, (0, self._padding(x.dtype)))
