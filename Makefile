@@ -37,6 +37,7 @@ bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m bench.run
 	$(VENV)/bin/python -m bench.drop_in
 	$(VENV)/bin/python -m bench.resident
+	$(VENV)/bin/python -m bench.recognised
 	$(VENV)/bin/python -m bench.count
 	$(VENV)/bin/python -m bench.host_time
 	$(VENV)/bin/python -m bench.compile_time

@@ -20,6 +20,7 @@ KEEPING = "memdense, recompute='never'"
 NO_GRAPHS = "memdense, graphs='never'"
 # Of another library's model.
 VERSIONS = ORIGINAL, CHECKPOINTING, CONVERTED = "Original", "Checkpointed", "Converted"
+TWIN = "Twin"
 
 
 class _Checkpointed(nn.Module):

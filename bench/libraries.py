@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import segmentation_models_pytorch as smp
 import timm
 import torchvision
 from monai.networks.nets.densenet import DenseNet121 as MonaiDenseNet121
@@ -69,17 +68,5 @@ LIBRARIES = [
         partial(timm.create_model, "densenetblur121d"),
         _RGB,
         _timms_checkpointing,
-    ),
-    Library(
-        "timm, `features_only`",
-        partial(timm.create_model, "densenet121", features_only=True),
-        _RGB,
-        None,
-    ),
-    Library(
-        "U-Net of segmentation_models_pytorch",
-        partial(smp.Unet, "densenet121", encoder_weights=None),
-        (8, 3, 224, 224),
-        _memory_efficient,
     ),
 ]

@@ -14,6 +14,7 @@ from .contenders import (
     NO_GRAPHS,
     ORIGINAL,
     TORCHVISION,
+    TWIN,
     VERSIONS,
 )
 from .results import DEVICES, ResultRow, best, per_further_image, rows_of, time_ratio
@@ -129,6 +130,16 @@ def _uses(run: dict[str, Any]) -> str:
     return _markdown("What you do", columns, map(line, run["rows"]), words=2)
 
 
+def _recognised(run: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        peaks, seconds = row["peak_mb"], row["convert_201_s"] or ""
+        twin = [peaks[TWIN], _ratio(peaks[CONVERTED] / peaks[TWIN])] if TWIN in peaks else ["", ""]
+        return [row["label"], peaks[ORIGINAL], peaks[CONVERTED], *twin, seconds]
+
+    columns = [ORIGINAL, CONVERTED, TWIN, "Over the twin", "`convert` at 201, s"]
+    return _markdown("Training, peak MB", columns, map(line, run["rows"]))
+
+
 def _libraries(run: dict[str, Any]) -> str:
     def table(
         title: str, field: str, columns: list[str], extra: Callable[[Any], list[object]]
@@ -195,6 +206,7 @@ def tables(results: dict[str, Any]) -> dict[str, str]:
         "host": f"{_hardware(results['host'])}\n\n{_host(results['host'])}",
         "fashion": f"{_hardware(results['fashion'])}\n\n{_fashion(results['fashion'])}",
         "uses": f"{_uses(results['uses'])}\n\n{_hardware(results['uses'])}",
+        "recognised": f"{_hardware(results['recognised'])}\n\n{_recognised(results['recognised'])}",
         "libraries": f"{_hardware(results['libraries'])}\n\n{_libraries(results['libraries'])}",
     }
 

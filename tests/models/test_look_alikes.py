@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 from argparse import Namespace
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -293,6 +294,19 @@ def test_a_models_forward_with_a_side_effect_still_runs():
     plain, model = converted_pair(CPU, lambda: Counting((2, 2), 4))
     assert_same_step(CPU, plain, model, images(), ordinary_norms=1)
     assert model.calls == 1
+
+
+def test_methods_that_forward_does_not_call_are_no_obstacle():
+    class Busy(OwnForwardNet):
+        @contextmanager
+        def paused(self):
+            yield
+
+        @torch.no_grad()
+        def reset(self):
+            self.calls = 0
+
+    assert_same_step(CPU, *converted_pair(CPU, lambda: Busy((2, 2), 4)), images())
 
 
 def test_checkpointing_of_ones_own_is_left_to_run():

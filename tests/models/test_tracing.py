@@ -1,10 +1,12 @@
 """`memdense.convert` on DenseNets that it knows only by what they compute, in float64."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
 import types
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -41,6 +43,7 @@ from support import (
     state_of,
     step,
 )
+from support.graph_twin import twin_graphs
 from support.libraries import converted_pair
 
 
@@ -390,6 +393,31 @@ def test_slices_scripted_children_and_further_arguments():
     assert_same({"y": model(x, 3), "z": model(x=x)}, {"y": plain(x, 3), "z": plain(x=x)})
     model.fc = torch.jit.script(model.fc)
     assert_same_step(CPU, plain, memdense.convert(model), x, ordinary_norms=1)
+
+
+def test_a_repeated_call_is_replayed_as_graphs():
+    plain, model = converted_pair(CPU, STYLES["biases"][0])
+    with twin_graphs():
+        for _ in range(6):
+            x = images(8)
+            with fused(CPU) as counts:
+                result = step(model, x)
+            assert_same(result, step(plain, x))
+        assert counts["torch", "replay"] == 3
+        assert memdense.explain(model).graphs.startswith("in use")
+
+
+def test_a_deleted_model_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        model = memdense.convert(own_forward())
+        for _ in range(3):
+            model(torch.randn(2, 3, 8, 8)).sum().backward()
+        weight = weakref.ref(model.blocks[0][0].conv2.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_replicas_share_one_trace():

@@ -66,25 +66,14 @@ class StandIns:
         on_read: Callable[[str], None],
     ) -> nn.Module:
         """A module with `module`'s class and plain attributes, whose calls go to `on_call`."""
-
-        def shown(value: Any, name: str) -> object:
-            if is_constant(value):
-                return value
-            if type(value) in SEQUENCES:
-                return (tuple if type(value) is tuple else _List)(shown(v, name) for v in value)
-            if type(value) in MAPPINGS and all(map(is_constant, value)):
-                return _Dict((key, shown(item, name)) for key, item in value.items())
-            summary: Any = frozen(value, module)
-            if isinstance(value, nn.Module) and summary != HIDDEN:
-                return children[summary[1]]
-            return value if summary is value and self._watcher.admit(value) else Hidden(name)
-
         kind = type(module)
         if kind not in self._members:
             self._watcher.admit(kind)
             self._members[kind] = _hidden_members(kind)
         pairs = [*vars(module).items(), *module._parameters.items(), *module._buffers.items()]
-        attributes = _Attributes({n: shown(v, n) for n, v in pairs if n not in BOOKKEEPING})
+        attributes = _Attributes(
+            {n: self._shown(v, n, module, children) for n, v in pairs if n not in BOOKKEEPING}
+        )
         attributes.on_read = on_read
         twin = object.__new__(kind)
         vars(twin).update(self._members[kind])
@@ -92,6 +81,20 @@ class StandIns:
         vars(twin).update(_parameters=attributes, _buffers={}, _modules=_Dict(children))
         vars(twin).update(_compiled_call_impl=None, _call_impl=on_call)
         return twin
+
+    def _shown(self, value: Any, name: str, module: nn.Module, children: dict[str, Any]) -> object:
+        """What the code sees of `module`'s attribute `name`."""
+        if is_constant(value):
+            return value
+        if type(value) in SEQUENCES:
+            items = [self._shown(item, name, module, children) for item in value]
+            return tuple(items) if type(value) is tuple else _List(items)
+        if type(value) in MAPPINGS and all(map(is_constant, value)):
+            return _Dict({k: self._shown(v, name, module, children) for k, v in value.items()})
+        summary: Any = frozen(value, module)
+        if isinstance(value, nn.Module) and summary != HIDDEN:
+            return children[summary[1]]
+        return value if summary is value and self._watcher.admit(value) else Hidden(name)
 
 
 def overridden(module: nn.Module) -> list[str]:

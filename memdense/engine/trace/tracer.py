@@ -140,6 +140,7 @@ class _Tracer(GraphAppendingTracer):
         pins = self.watcher.pins()
         graph = None if cause else self.graph
         tree = (self._modules, self._paths, self._causes, self._inlined)
+        self._modules = []  # The stand-ins and this tracer form a cycle, which must hold no tensor.
         return Trace(graph, result, *tree, facts, pins)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:

@@ -158,7 +158,7 @@ class Watcher:
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
         code = frame.f_code
-        if code not in self._functions:
+        if code not in self._functions or self._is_torchs_own_call(frame):
             return None
         if code not in self._code:
             for function in list(self._functions[code]):
@@ -171,6 +171,14 @@ class Watcher:
                     by_line[each.positions and each.positions.lineno].append(each)
             self._code[code] = by_line
         return self._on_line
+
+    def _is_torchs_own_call(self, frame: FrameType) -> bool:
+        """A decorator's wrappers share their code, so torch's dispatch may run a followed one."""
+        caller = frame.f_back
+        if caller is None or caller.f_code in self._functions:
+            return False
+        home = caller.f_globals.get("__name__", "")
+        return bool(home.startswith("torch.") and not home.startswith("torch.nn.modules."))
 
     def _check_captured(self, function: FunctionType) -> None:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
