@@ -139,6 +139,7 @@ def _seconds_to_convert(model: nn.Module) -> float:
 
 
 def measure(style: Style) -> dict[str, Any]:
+    builders: dict[str, Callable[[], nn.Module]]
     builders = {ORIGINAL: style.build, CONVERTED: lambda: memdense.convert(style.build())}
     builders |= {TWIN: style.twin} if style.twin else {}
     x, (batch, _, height, width) = torch.randn(style.shape), style.shape

@@ -24,6 +24,8 @@ OPTIONS = Namespace(drop_rate=0.0)
 
 
 class Layer(nn.Module):
+    SHARED = CALLS
+
     def __init__(self, channels):
         super().__init__()
         self.norm, self.conv = nn.BatchNorm2d(channels), nn.Conv2d(channels, 3, 3, padding=1)
@@ -34,6 +36,10 @@ class Layer(nn.Module):
 
     def forward(self, x):
         return torch.cat([x, self.new(x)], 1)
+
+
+class Heir(Layer):
+    pass
 
 
 def scaled(self, x):
@@ -108,6 +114,15 @@ def logs_in_a_default(self, x, log=CALLS):
     return Layer.forward(self, x)
 
 
+def logs_on_the_class(self, x):
+    Heir.SHARED.append(1)
+    return Layer.forward(self, x)
+
+
+def makes_a_parameter(self, x):
+    return torch.cat([x, nn.PReLU(dtype=torch.float64)(self.new(x))], 1)
+
+
 def prints(self, x):
     print("called")
     return Layer.forward(self, x)
@@ -159,6 +174,8 @@ LOOK_ALIKES = {
     logs: "edits one of its lists",
     logs_globally: "uses `CALLS`",
     logs_in_a_default: "default argument",
+    logs_on_the_class: "uses `SHARED`",
+    makes_a_parameter: "calls `empty`",
     prints: "uses `print`",
     freezes_its_norm: "uses its `eval`",
     swallows_errors: "a `with` or a `try`",
@@ -271,6 +288,23 @@ def test_a_global_an_option_and_a_closure_take_effect(monkeypatch):
     assert assert_equal()
     halved = True
     assert not assert_equal()
+
+
+@pytest.mark.filterwarnings("ignore::memdense.FallbackWarning")
+def test_a_compiled_block_follows_a_global_and_a_replaced_method(monkeypatch):
+    def forward(self, x):
+        return torch.cat([x, F.dropout(self.new(x), OPTIONS.drop_rate)], 1)
+
+    models, x = converted_pair(CPU, lambda: block_of(forward)[:2]), images()
+    torch.compiler.reset()
+    models[1].compile(backend="eager", fullgraph=True)
+    for edit in (
+        lambda: None,
+        lambda: monkeypatch.setattr(Layer, "new", lambda s, x: s.conv(F.elu(s.norm(x)))),
+        lambda: monkeypatch.setattr(OPTIONS, "drop_rate", 1.0),
+    ):
+        edit()
+        assert_same(*(step(model, x) for model in models))
 
 
 def test_a_method_that_is_replaced_on_one_layer_takes_effect():

@@ -130,7 +130,7 @@ def _compiled_program(module: TracedModule) -> BoundProgram | None:
     program: Program = getattr(_COMPILED, _program_name(module._programs.key))
     # The compiler guards on what these checks read.
     modules = modules_if_unchanged(module, program.facts)
-    unchanged = all([pin.holds() for pin in program.guarded_pins])  # noqa: C419
+    unchanged = all([pin.holds_when_compiled() for pin in program.guarded_pins])  # noqa: C419
     return BoundProgram.of(program, modules) if modules and unchanged else None
 
 

@@ -18,7 +18,7 @@ from .likely_blocks import likely_blocks
 from .matching import Match, Matcher, Part
 from .nodes import concatenated, gives_tensor
 from .tracer import Trace, trace
-from .watcher import Pin, is_constant
+from .watcher import Pin
 
 _NO_MATCH = FallbackReason(
     "",
@@ -99,7 +99,7 @@ def program_of(root: nn.Module) -> tuple[Program, list[nn.Module]]:
     if steps and traced.causes and not _outlasts_unseen_code(traced, result):
         steps, traced.causes[0] = (), "may read what a hook or a module that it calls has stored"
     volatile = tuple(n for n, each in enumerate(traced.facts) if n == 0 or each.reads_container)
-    guarded = [p for p in traced.pins if isinstance(p.owner, dict) and is_constant(p.value)]
+    guarded = [pin for pin in traced.pins if pin.is_guardable()]
     called = tuple(index for index in traced.causes if index)
     checks = (traced.facts, volatile, traced.pins, guarded)
     program = Program(steps, result, *checks, tuple(traced.inlined), called, ())

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
+from torch.overrides import TorchFunctionMode
 
 from ..._utils.hooks import is_unpatched_class
-from ..._utils.torch_private import has_own_call
+from ..._utils.torch_private import has_own_call, tree_leaves
 from ..plan.container import Efficient, plain_forward
 from ..plan.known import NORMS, RECOMPUTABLE, full_name
 from .facts import ModuleFacts, frozen_attribute, is_hooked
@@ -90,6 +91,15 @@ for _name in "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor 
     setattr(_Value, f"__{_name}__", _record_in_place(getattr(operator, _name)))
 
 
+class _OnlyProxies(TorchFunctionMode):
+    """A call with no proxy in it would be made once, and its result would pass for a constant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(isinstance(each, fx.Proxy) for each in tree_leaves((args, kwargs))):
+            raise Untraceable(f"calls `{func.__name__}` on none of its input")
+        return func(*args, **(kwargs or {}))
+
+
 class _Tracer(GraphAppendingTracer):
     def __init__(self, root: nn.Module) -> None:
         super().__init__(fx.Graph())
@@ -128,8 +138,7 @@ class _Tracer(GraphAppendingTracer):
     def run(self) -> Trace:
         x = self.create_proxy("placeholder", "x", (), {})
         x.node.meta["tensor"] = True
-        # A tensor that the code makes on the meta device costs nothing, and draws no random number.
-        with torch.device("meta"), self.watcher.watching():
+        with _OnlyProxies(), self.watcher.watching():
             result, cause = self._attempt(0, (x,), {})
         if cause:
             self._causes = {0: cause} | self._causes

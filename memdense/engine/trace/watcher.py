@@ -38,14 +38,27 @@ class Untraceable(BaseException):
 class Pin(NamedTuple):
     """A global, a class's attribute or a closure's variable, and the value that the code saw."""
 
-    owner: Mapping[str, Any] | CellType
+    owner: Mapping[str, Any] | type | CellType
     name: str
     value: object
 
     def holds(self) -> bool:
         if isinstance(self.owner, CellType):
             return self.owner.cell_contents is self.value
-        return self.owner.get(self.name, MISSING) is self.value
+        members = vars(self.owner) if isinstance(self.owner, type) else self.owner
+        return members.get(self.name, MISSING) is self.value
+
+    def is_guardable(self) -> bool:
+        """Whether `torch.compile` can trace `holds_when_compiled`."""
+        simple = is_constant(self.value) or isinstance(self.value, FunctionType)
+        if isinstance(self.owner, type):
+            return simple and not self.owner.__module__.startswith(("torch.", "memdense."))
+        return isinstance(self.owner, dict) and simple and id(self.value) not in _operators()
+
+    def holds_when_compiled(self) -> bool:
+        owner: Any = self.owner
+        live = getattr(owner, self.name) if isinstance(owner, type) else owner[self.name]
+        return live is self.value if callable(self.value) else bool(live == self.value)
 
 
 class Line(NamedTuple):
@@ -79,6 +92,8 @@ class Watcher:
         self._by_string = False  # Whether `getattr` or `hasattr` may have read any other.
         self._pins: dict[tuple[int, str], Pin] = {}
         self._classes: set[type] = set()
+        # Attributes that could hold state, and that code could reach without a stand-in's knowing.
+        self._stateful = {"_parameters", "_buffers"}
         self._functions: dict[CodeType, set[FunctionType]] = {}
         self._code: dict[CodeType, dict[int | None, list[dis.Instruction]]] = {}
         self._lines: dict[tuple[CodeType, int], Line] = {}
@@ -119,7 +134,7 @@ class Watcher:
         """Those of the globals, and of the classes' attributes."""
         names = {"forward", "__call__", *self._attributes, *self.members()}
         members = [
-            Pin(vars(kind), name, vars(kind).get(name, MISSING))
+            Pin(kind, name, vars(kind).get(name, MISSING))
             for kind in self._classes
             for name in ({"forward"} if _is_torchs(kind) else names)
         ]
@@ -147,6 +162,8 @@ class Watcher:
                 # The rest of torch's methods only index its containers.
                 if function and (name == "forward" or not _home(function).startswith("torch.nn.")):
                     self.admit(function)
+                elif not (function or is_constant(member) or _is_torchs(owner)):
+                    self._stateful.add(name)
 
     def _follow(self, code: CodeType) -> set[FunctionType]:
         if code not in self._functions:
@@ -209,7 +226,7 @@ class Watcher:
             if opname.startswith(("IMPORT_", "MATCH_")):
                 raise Untraceable("has an `import` or a `match` in its forward")
             if opname in _ATTRIBUTE_LOADS:
-                if name.startswith("__") or name in ("_parameters", "_buffers"):
+                if name.startswith("__") or name in self._stateful:
                     raise Untraceable(f"uses `{name}`, which a trace cannot follow")
                 self._attributes.add(name)
             elif opname == "LOAD_GLOBAL":
