@@ -185,7 +185,7 @@ def _partial_launch(x: Tensor, copy: Tensor | None) -> tuple[Launch, Splits]:
 
 @per_layout
 def _merge_launch(splits: Splits, all_channels: int, eps: float) -> Launch:
-    tile = MERGE_TILE if splits.number else VECTOR_TILE
+    tile = MERGE_TILE._replace(registers=255) if splits.number else VECTOR_TILE
     return Launch(
         merge_stats_kernel,
         (ceil_div(all_channels, tile.channels), 1),

@@ -111,10 +111,12 @@ class Launch:
 
     def _through_triton(self, values: tuple[Any, ...]) -> Any:
         """Triton's own launch, which finds or compiles the binary, and returns it."""
-        options = {"num_warps": self._tile.warps, "num_stages": self._tile.stages}
-        if self._tile.out_channels:
-            # Left to choose, the assembler spills a GEMM's registers to fit another program.
-            options["maxnreg"] = self._tile.most_registers
+        tile = self._tile
+        options = {
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            "maxnreg": tile.most_registers,
+        }
         return self._kernel.jit[self._grid](*values, **options)
 
 

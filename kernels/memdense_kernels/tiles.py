@@ -65,10 +65,13 @@ class Tile(NamedTuple):
     warps: int = 8
     stages: int = 3  # Of the pipeline that feeds a GEMM.
     programs_per_sm: int = 1  # How many of a GEMM's programs are resident at once.
+    registers: int | None = None  # A thread's limit, for a kernel other than a GEMM.
 
     @property
-    def most_registers(self) -> int:
-        """Of a thread, if `programs_per_sm` are to fit. They are handed out in eights."""
+    def most_registers(self) -> int | None:
+        """Of a thread. Left to choose, the assembler may spill to fit another program."""
+        if self.registers or not self.out_channels:
+            return self.registers
         return min(REGISTERS_PER_SM // (32 * self.warps * self.programs_per_sm) // 8 * 8, 255)
 
     def grid(self, x: Tensor) -> tuple[int, int]:
@@ -132,7 +135,7 @@ def gemm_backward_tile(card: Card, x: Tensor, out_channels: int) -> Tile | None:
     """None if no tile fits. A program holds the wgrad of all `out_channels` in registers."""
     tile_out, alignment = max(next_power_of_2(out_channels), 64), _alignment(x, out_channels)
     # Narrow loads take more registers for their addresses.
-    if x.shape[0] >= MOST_INT32_ROWS or tile_out > (256 if alignment == 8 else 128):
+    if x.shape[0] >= MOST_INT32_ROWS or tile_out > {8: 256, 1: 64}.get(alignment, 128):
         return None
     if x.element_size() != 2:
         # float32 needs twice the room, and unaligned would get an 8-wide TF32 MMA, which has been

@@ -25,6 +25,7 @@ SHAPES = {
     "k=12, first block": ((70, slice(0, 36), 216), 48),
     "k=32": ((290, slice(0, 160), 256), 128),
     "odd": ((77, slice(3, 40), 41), 71),
+    "odd, narrow": ((77, slice(3, 40), 41), 35),
     "k=48": ((130, slice(0, 96), 384), 192),
 }
 every_shape = pytest.mark.parametrize(("shape", "out_channels"), SHAPES.values(), ids=SHAPES)
@@ -101,6 +102,7 @@ def test_backward(target, gemms, launched, shape, out_channels, dtype, use_batch
     exact, _, exact_sums = run(TorchOps(), CPU.device, torch.float64, stored / deferred.dither)
     aligned = out_channels % 4 == shape[2] % 4 == 0
     fits = dtype != torch.float32 or (out_channels <= 128 and gemms.card.large_smem and aligned)
+    fits = fits and (out_channels <= 64 or out_channels % 2 == 0)
     assert launched == ({"bn_relu_gemm_backward"} if fits else set())
     assert_rounded(deferred.values, exact.values * deferred.dither, 2, operand_type(dtype))
     # A lone sum can cancel to almost nothing, so all are measured together.
