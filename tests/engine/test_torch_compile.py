@@ -8,6 +8,7 @@ import torch._inductor.config
 from torch import nn
 
 import memdense
+from bench.styles import OwnForwardNet
 from memdense.engine.autograd import custom_ops, node
 from memdense.engine.schedules.spec import SCHEDULES
 from memdense.measure.meters import peak_bytes
@@ -160,6 +161,17 @@ def test_autocast_gives_the_eager_results(target, config):
 def test_the_operators_keep_what_they_declare(target, monkeypatch, dtype, layout):
     _, model = model_pair(target, torch.float32, **SMALL, drop_rate=0.2, recompute="never")
     model.to(memory_format=layout).features.denseblock1.denselayer1.norm2.eval()
+    assert_operators_keep_what_they_declare(target, monkeypatch, model, dtype, count=12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_they_do_with_biases_and_new_channels_first(fast_target, monkeypatch, dtype):
+    model = OwnForwardNet((2, 2), 4, new_first=True, bias=True).to(fast_target.device)
+    memdense.convert(model, backend=fast_target.backend).blocks[0][1].eval()
+    assert_operators_keep_what_they_declare(fast_target, monkeypatch, model, dtype, count=9)
+
+
+def assert_operators_keep_what_they_declare(target, monkeypatch, model, dtype, count):
     calls = []
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
@@ -174,7 +186,7 @@ def test_the_operators_keep_what_they_declare(target, monkeypatch, dtype, layout
     with Recorder():
         x = target.images(2, 3, 16, 16, dtype=torch.float32)
         step(model, x, autocast=None if dtype == torch.float32 else dtype)
-    assert len(calls) == 12
+    assert len(calls) == count
     for operator, arguments in calls:
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
 

@@ -7,6 +7,7 @@ objects, so a `GroupSpec` travels as JSON, which also makes it part of the compi
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..._utils.compiler import assume_constant_result
 from ..ops.sync_group import SyncGroup
 from ..plan.group import FusedGroup
 from ..schedules.base import spec_of
+from ..schedules.block import BlockSchedule
 from ..schedules.running_stats import update_running
 from ..schedules.spec import SCHEDULES, GroupSpec, Saved
 from ..schedules.stats import NormSpec
@@ -65,8 +67,11 @@ def _constants(fields: object) -> object:
 @functools.lru_cache(maxsize=256)
 def _decode(encoded: str) -> GroupSpec:
     name, fields, norms, dtype, backend, sync, variant = json.loads(encoded)
+    schedule = SCHEDULES[name].from_json(*fields)
+    if isinstance(schedule, BlockSchedule):  # An operator may not write to its arguments.
+        schedule = replace(schedule, owns_grad=False)
     return GroupSpec(
-        SCHEDULES[name].from_json(*fields),
+        schedule,
         tuple(map(NormSpec._make, norms)),
         getattr(torch, dtype.removeprefix("torch.")),
         backend,

@@ -70,7 +70,7 @@ def plan_ahead(segments: list[Segment], x: TensorSpec, x_requires_grad: bool) ->
         group, length, reason = plan_group(segments, x)
         if group is None:
             break
-        if groups and groups[-1].returns_buffer and not torch.compiler.is_compiling():
+        if groups and groups[-1].returns_buffer:
             groups[-1] = _owning_its_grad(groups[-1])
         groups.append(group)
         options.append(segments[0].options)
