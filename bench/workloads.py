@@ -141,7 +141,7 @@ _BY_DEVICE = {
         _loop("training", 32, 2.8, "float32"),
         _loop("inference", 1, 8, "bfloat16"),
         *COMPILED_RACES,
-        Workload("training", "121", 224, 256, "bfloat16"),
+        Workload("training", "121", 224, 256, "bfloat16", target_mb=1150),
         _race("training", "121", 224, 64, 1.0),
         _race("training", "bc-100", 32, 256, 1.0, "bfloat16"),
         _race("training", "201", 224, 64, 1.0, "bfloat16"),

@@ -1,20 +1,22 @@
 """A DenseNet's `features`, which refuses a bad input before any running statistic has moved."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import get_args
 
 import torch
 from torch import Tensor, fx, nn
 
 from ._utils.dimensions import AvgPool, BatchNorm, Conv, MaxPool
-from ._utils.geometry import window_of
+from ._utils.geometry import spelt, window_of
 from ._utils.hooks import PatchChecker, is_memdenses
+from ._utils.strides import downsampling_of, int_if_uniform
 from .layers import Chain, DenseBlock, Transition
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LEAVES = (*get_args(Conv | MaxPool | AvgPool | BatchNorm), nn.ReLU, nn.Identity)
 # By the number of spatial dimensions.
-_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+_AXES = {1: "length", 2: "height, width", 3: "height, width, depth"}
 _SAMPLES = {1: "signal", 2: "image", 3: "volume"}
 
 
@@ -39,7 +41,7 @@ def check_input(features: Features, x: Tensor) -> None:
         weight = known[0].weight
         _check_shape(x, weight.shape[1] * known[0].groups, weight.dim() - 2)
         _check_type(x, weight)
-        _check_size(x, known)
+        _check_size(x, features, known)
 
 
 def _known_modules(features: Features) -> Iterator[nn.Module]:
@@ -102,32 +104,43 @@ def _check_type(x: Tensor, weight: Tensor) -> None:
         )
 
 
-def _check_size(x: Tensor, modules: Sequence[nn.Module]) -> None:
+def _check_size(x: Tensor, features: Features, modules: Sequence[nn.Module]) -> None:
     batch, _, *size = x.shape
     if _fits(modules, batch, size):
         return
-    smallest = _smallest_size(modules, 2, len(size))
-    if min(size) < smallest[0]:
+    smallest = [_shortest_side(modules, axis, len(size)) for axis in range(len(size))]
+    if not _fits(modules, 2, size):
         raise ValueError(
-            f"the input's size, {_spelt(size)}, is too small: the model's pooling leaves nothing "
-            f"of it. The smallest size that works is {_spelt(smallest)}"
+            f"the input's size, {spelt(size)}, is too small: the model's pooling leaves nothing "
+            f"of it. The smallest size that works is {spelt(smallest)}"
+            f"{_strides_hint(features, size)}"
         )
+    larger = ([max(side, least) for least in smallest] for side in count(1))
     raise ValueError(
-        f"a batch of one {_spelt(size)} {_SAMPLES[len(size)]} is too small to train on: it leaves "
+        f"a batch of one {spelt(size)} {_SAMPLES[len(size)]} is too small to train on: it leaves "
         "BatchNorm one value per channel. Use a batch of 2 or more, a size of "
-        f"{_spelt(_smallest_size(modules, batch, len(size)))} or more, or model.eval()"
+        f"{spelt(next(each for each in larger if _fits(modules, 1, each)))} or more, or "
+        "model.eval()"
     )
 
 
-def _spelt(size: Sequence[int]) -> str:
-    return "x".join(map(str, size))
+def _shortest_side(modules: Sequence[nn.Module], axis: int, axes: int) -> int:
+    def size(side: int) -> list[int]:
+        return [side if other == axis else 2**31 for other in range(axes)]
+
+    return next(side for side in count(1) if _fits(modules, 2, size(side)))
 
 
-def _smallest_size(modules: Sequence[nn.Module], batch: int, axes: int) -> list[int]:
-    side = 1
-    while not _fits(modules, batch, [side] * axes):
-        side += 1
-    return [side] * axes
+def _strides_hint(features: Features, size: Sequence[int]) -> str:
+    downsampling = downsampling_of(features)
+    if not downsampling or min(size) < 1:
+        return ""
+    strides = downsampling.strides_for(size)
+    if strides == downsampling.strides:  # An edit has made the input too small.
+        return ""
+    # A flat list could be read as one number for each axis.
+    shown = strides if len(strides) == len(size) else list(map(int_if_uniform, strides))
+    return f". For this size, build the model with strides={shown}"
 
 
 def _fits(modules: Iterable[nn.Module], batch: int, size: list[int]) -> bool:

@@ -63,12 +63,12 @@ def test_missed_targets_are_reported():
             suite, "121", 224, batch, "float32", contender, "contiguous", "eager", peak_mb, 1.0
         )
 
-    met = [row("training", 16, MEMDENSE, 240), row("training", 32, MEMDENSE, 410)]
+    met = [row("training", 16, MEMDENSE, 200), row("training", 32, MEMDENSE, 340)]
     assert missed_memory_targets(met) == []
-    assert "above 410" in missed_memory_targets([row("training", 32, MEMDENSE, 411)])[0]
+    assert "above 340" in missed_memory_targets([row("training", 32, MEMDENSE, 341)])[0]
     assert (
         "each further image"
-        in missed_memory_targets([row("training", 16, MEMDENSE, 200), met[1]])[0]
+        in missed_memory_targets([row("training", 16, MEMDENSE, 190), met[1]])[0]
     )
     inference = [row("inference", 1, TORCHVISION, 9), row("inference", 1, MEMDENSE, 10)]
     assert "above 9" in missed_memory_targets(inference)[0]

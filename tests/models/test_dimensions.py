@@ -109,7 +109,7 @@ def test_every_model_takes_it():
 @pytest.mark.parametrize(
     ("dims", "shape", "message"),
     [
-        (3, (2, 3, 32, 32), r"5 dimensions \(batch, 3, depth, height, width\).*spatial_dims=2"),
+        (3, (2, 3, 32, 32), r"5 dimensions \(batch, 3, height, width, depth\).*spatial_dims=2"),
         (3, (3, 32, 32, 32), r"one volume use x.unsqueeze\(0\)"),
         (3, (2, 32, 32, 32, 3), r"permute\(0, 4, 1, 2, 3\)"),
         (3, (2, 3, 4, 32, 32), "4x32x32.*5x5x5"),

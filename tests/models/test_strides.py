@@ -1,5 +1,7 @@
 """Strides for each axis, which thin volumes need."""
 
+import ast
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -50,6 +52,24 @@ def test_real_scans_pass_through_densenet121(size, expected):
         assert downsampling_of(usual.features).strides_for(size) == expected
         model = memdense.DenseNet121(spatial_dims=3, strides=expected, efficient=False)
         assert model(torch.empty(1, 3, *size)).shape == (1, 1000)
+
+
+@pytest.mark.parametrize("stem", ["imagenet", "cifar"])
+@pytest.mark.parametrize("size", [(40, 33, 7), (1, 64, 64), (7, 7, 7), (40, 5), (3,)], ids=str)
+def test_the_error_for_a_thin_input_shows_strides_that_work(size, stem):
+    config, x = DEEP | {"spatial_dims": len(size), "stem": stem}, torch.randn(1, 3, *size)
+    with pytest.raises(ValueError, match=r"too small.*build the model with strides=") as caught:
+        memdense.DenseNet(**config)(x)
+    strides = ast.literal_eval(str(caught.value).partition("strides=")[2])
+    assert memdense.DenseNet(**config, strides=strides)(x).shape == (1, 1000)
+
+
+def test_the_smallest_size_follows_the_strides():
+    model = memdense.DenseNet(**DEEP, spatial_dims=3, strides=(2, 2, 1))
+    with pytest.raises(ValueError, match=r"works is 29x29x1\."):
+        model(torch.randn(2, 3, 28, 64, 4))
+    with pytest.raises(ValueError, match=r"batch of one 32x32x1 volume.*29x29x2 or more"):
+        model(torch.randn(1, 3, 32, 32, 1))
 
 
 @settings(max_examples=40)
