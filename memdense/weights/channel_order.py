@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..engine.plan.known import BLOCKS, full_name
 from .choosing import listing
 from .networks import HEAD
 
@@ -30,6 +31,20 @@ def order_by_names(keys: Iterable[str]) -> ChannelOrder | None:
     """Layers that are named as torchvision's concatenate as they do."""
     layers = [key for key in keys if _LAYER.search(key)]
     return "input_first" if layers and all(map(_TORCHVISIONS_LAYER.search, layers)) else None
+
+
+def order_by_class(model: nn.Module) -> ChannelOrder | None:
+    """Every library's block puts its input first. `convert` leaves subclasses of them."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return "input_first" if any(full_name(kind) in BLOCKS for kind in kinds) else None
+
+
+def ask_for_other_order(given: str, missing: str) -> UnknownOrderError:
+    return UnknownOrderError(
+        f"{given}='new_first' is not enough: the weights and the model have the same names, and "
+        f"may come from one class. If they do, also pass {missing}='new_first'. If the other one "
+        f"has torch.cat([x, new], 1), as torchvision does, pass {missing}='input_first'"
+    )
 
 
 def ask_for_order(owner: str, argument: str, key: str) -> UnknownOrderError:

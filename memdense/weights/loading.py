@@ -162,14 +162,18 @@ def _match_source(
             "want, call memdense.load_weights with its prefix",
             stacklevel=stacklevel,
         )
-    # Whoever gives an order knows that the names differ.
-    if found.paired_by_structure and not (options.channel_order or options.model_channel_order):
+    # Whoever gives an order knows that the names differ, but not that the other one was assumed.
+    is_unasked = not (options.channel_order or options.model_channel_order)
+    if found.assumed_orders or (found.paired_by_structure and is_unasked):
+        confirmation = " and ".join(
+            f"{name}='input_first'" for name in found.assumed_orders or ["channel_order"]
+        )
         pairs = found.paired_by_structure.items()
         moved = [f"{theirs} into {ours}" for ours, theirs in pairs if not theirs.endswith(ours)]
         warnings.warn(
             f"the names in {title} are not the model's, so tensors were paired by their order, "
             f"role and shape: {listing(moved, 2)}. Layers named as torchvision's are taken to "
-            "concatenate as they do. To confirm that, pass channel_order='input_first'",
+            f"concatenate as they do. To confirm that, pass {confirmation}",
             stacklevel=stacklevel,
         )
     return found

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .adapting import from_rgb, inflated
-from .channel_order import ChannelOrder, ask_for_order, order_by_names, reordered
+from .channel_order import (
+    ChannelOrder,
+    ask_for_order,
+    ask_for_other_order,
+    order_by_class,
+    order_by_names,
+    reordered,
+)
 from .choosing import listing, network_of_model, network_of_source, networks_in, reread, same_keys
 from .files import WeightSource, is_count
 from .networks import HEAD, DenseNetKeys, own_others
@@ -46,6 +53,8 @@ class WeightMatch(NamedTuple):
     no_counterpart: list[str]
     # If the names did not match: the source's key for each of the model's that is filled.
     paired_by_structure: dict[str, str]
+    # The orders, by their arguments' names, that only the layers' names in such a pairing suggest.
+    assumed_orders: list[str]
 
     def apply(self) -> None:
         # Unlike `no_grad`, this also lets a tensor made in inference mode be written.
@@ -72,7 +81,7 @@ def match(
         if len({order or order_by_names(own) for order in given} - {None}) < 2:
             values = _entries(keys, source)
             copies = [(t, _converted(values[key], t.dtype)) for key, t in own.items()]
-            return WeightMatch(copies, {}, [], [], {})
+            return WeightMatch(copies, {}, [], [], {}, [])
 
     ours, found = network_of_model(own), networks_in(source, title)
     theirs = network_of_source(checkpoint, found, title, options.prefix)
@@ -90,7 +99,8 @@ def match(
 
     wanted, offered = _entries(ours.others, own), _entries(theirs.others, source)
     usable = offered
-    if order := _order_to_reach(ours, theirs, title, options):
+    model_is_known = bool(options.model_channel_order or order_by_class(model))
+    if order := _order_to_reach(ours, theirs, title, options, model_is_known):
         backbone, usable = _reordered(backbone, offered, order)
     places = _entries(ours.backbone, own).items()
     pairs = [(into, backbone[name]) for name, into in places if _fits(into, backbone.get(name))]
@@ -100,7 +110,9 @@ def match(
     # By identity, because a wrapper may hold one tensor under two keys.
     filled, used = {id(into.tensor) for into, _ in pairs}, {value.key for _, value in pairs}
     unfilled = {
-        entry.key: _difference(entry, offered.get(name))
+        entry.key: f"{entry.key} (its channels cannot be reordered)"
+        if _fits(entry, offered.get(name)) and name not in usable
+        else _difference(entry, offered.get(name))
         for name, entry in wanted.items()
         if id(entry.tensor) not in filled and not name.endswith(_COUNTER)
     }
@@ -111,17 +123,22 @@ def match(
         if (key in saved or name.startswith(HEAD)) and not (key in used or name.endswith(_COUNTER))
     }
     by_structure = (ours.by_structure or theirs.by_structure) and not ours.is_named_like(theirs)
+    assumed = {
+        "channel_order": theirs.by_structure and not options.channel_order,
+        "model_channel_order": ours.by_structure and not model_is_known,
+    }
     return WeightMatch(
         [(into.tensor, _converted(value, into.tensor.dtype)) for into, value in pairs],
         unfilled,
         list(unused.values()),
         [key for name, key in unused.items() if name not in wanted],
         {into.key: value.key for into, value in pairs} if by_structure else {},
+        [name for name, is_assumed in assumed.items() if by_structure and is_assumed],
     )
 
 
 def _order_to_reach(
-    ours: DenseNetKeys, theirs: DenseNetKeys, title: str, options: LoadOptions
+    ours: DenseNetKeys, theirs: DenseNetKeys, title: str, options: LoadOptions, model_is_known: bool
 ) -> ChannelOrder | None:
     """The model's channel order, if the source has the other."""
 
@@ -130,9 +147,15 @@ def _order_to_reach(
 
     wanted = options.model_channel_order or by_names(ours)
     stored = options.channel_order or by_names(theirs)
-    if wanted and stored:
-        return wanted if wanted != stored else None
-    if ours.is_named_like(theirs):
+    alike = ours.is_named_like(theirs)
+    if wanted and stored and wanted != stored:
+        # Names that hide one side's order say nothing of the other's either.
+        if alike and not options.channel_order:
+            raise ask_for_other_order("model_channel_order", "channel_order")
+        if alike and not model_is_known:
+            raise ask_for_other_order("channel_order", "model_channel_order")
+        return wanted
+    if alike or (wanted and stored):
         return None
     if not stored:
         raise ask_for_order(title, "channel_order", theirs.backbone[_FIRST_LAYER])

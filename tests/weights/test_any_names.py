@@ -163,13 +163,39 @@ def test_torchvisions_names_in_the_other_order():
     assert_equal_outputs(model, source)
 
 
+@pytest.mark.parametrize("backbone_only", [False, True])
+def test_a_class_with_torchvisions_names_is_not_permuted_into_itself(backbone_only):
+    naming = (*NAMINGS["gpleiss"][:3], "features.norm5 classifier")
+    source, model = theirs(naming, "new_first"), theirs(naming, "new_first")
+    both = {"channel_order": "new_first", "model_channel_order": "new_first"}
+    for stated, missing in (both, reversed(both)):
+        options = {stated: "new_first", "backbone_only": backbone_only}
+        assert_refused(model, source.state_dict(), f"also pass {missing}=", **options)
+    load_weights(model, source.state_dict(), **both)
+    assert_equal_outputs(model, source)
+    load_weights(model, (other := ours()).state_dict(), **both | {"channel_order": "input_first"})
+    assert_equal_outputs(model, other)
+    converted = memdense.convert(trained(torchvision.models.DenseNet(**SHAPE)))
+    load_weights(converted, source.state_dict(), channel_order="new_first")
+    assert_equal_outputs(converted, source)
+
+
+def test_one_order_does_not_silence_the_guess_of_the_other():
+    naming = ("conv1 bn0", NAMINGS["gpleiss"][1].removeprefix("features."), *NAMINGS["bamos"][2:])
+    with pytest.warns(UserWarning, match="pass channel_order='input_first'$"):
+        load_weights(ours(), theirs(naming).state_dict(), model_channel_order="input_first")
+    with pytest.warns(UserWarning, match="pass model_channel_order='input_first'$"):
+        load_weights(theirs(naming), ours().state_dict(), channel_order="input_first")
+    load_weights(theirs(naming), ours().state_dict(), model_channel_order="input_first")
+
+
 def test_only_a_head_of_one_layer_is_reordered():
     def with_head(model):
         model.classifier = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 5))
         return model
 
     source = with_head(theirs("gpleiss", "new_first")).state_dict()
-    with pytest.warns(UserWarning, match=r"keeps its own classifier\.0\.weight"):
+    with pytest.warns(UserWarning, match=r"own classifier\.0\.weight \(its channels cannot be"):
         left = load_weights(with_head(ours()), source, channel_order="new_first")
     assert len(left.missing_keys) == 4
 
