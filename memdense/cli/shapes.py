@@ -56,8 +56,10 @@ def _parse_strides(text: str, axes: int) -> Strides:
             f"--strides must be 1 or 2 for each of the {axes} axes, such as {example}, or several "
             f"of those with commas between them, not {text!r}"
         )
-    whole = [per_axis(step, axes) for step in steps]
-    return whole if len(whole) > 1 else int_if_uniform(whole[0])
+    if len(steps) == 1:
+        return int_if_uniform(steps[0])
+    # Numbers stay numbers, so that 2,2,1 means what the model's `strides=(2, 2, 1)` does.
+    return [step[0] if len(step) == 1 else step for step in steps]
 
 
 class InputShape(NamedTuple):

@@ -109,8 +109,9 @@ def test_the_tf32_kernels_that_are_timed_are_checked(target, monkeypatch, faulty
     assert differences["gradients"]["agree"] != faulty
 
 
-def test_a_thin_volume():
-    shape = ["--size", "12x9x3", "--strides", "2x2x1", "--in-channels", 1]
+@pytest.mark.parametrize("strides", ["2x2x1", "2,2,1"])
+def test_a_thin_volume(strides):
+    shape = ["--size", "12x9x3", "--strides", strides, "--in-channels", 1]
     result = run(*QUICK, *shape)
     assert result.exit_code == 0, result.output
     assert "12x9x3 px" in result.stdout
