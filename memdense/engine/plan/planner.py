@@ -165,6 +165,7 @@ def _read_stem(reader: Reader, segment: Segment) -> FusedGroup:
     _start(reader, segment)
     x, axes = reader.x, reader.axes
     conv, shape = reader.conv(x.shape[-1])
+    reader.require(not isinstance(conv.padding, str), "is not padded by a number of zeros")
     reader.bn_relu_after_conv(shape[0])
     window = None
     if reader.has_more():

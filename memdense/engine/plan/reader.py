@@ -135,10 +135,8 @@ class Reader:
         conv = self.take(KINDS[self.axes].conv)
         conv_weight, bias = _tensors(conv, conv._parameters, "weight", "bias")
         assert conv_weight is not None
-        if conv.groups != 1 or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
-            raise Unfusable(
-                FallbackReason(self.name, "is grouped, or not padded by a number of zeros")
-            )
+        if conv.groups != 1 or conv.padding_mode != "zeros":
+            raise Unfusable(FallbackReason(self.name, "is grouped, or not padded by zeros"))
         shape = conv_weight.shape if self._usable(conv_weight, self._conv_dtypes) else torch.Size()
         if len(shape) != self.axes + 2 or shape[0] == 0 or shape[1] != channels:
             raise Unfusable(FallbackReason(self.name, _MISMATCH))
@@ -161,7 +159,10 @@ class Reader:
     def size_keeping_conv(self, channels: int) -> torch.Size:
         conv, shape = self.conv(channels)
         size, ones = tuple(shape)[2:], (1,) * self.axes
-        steps: tuple[Any, ...] = (conv.stride, conv.dilation, conv.padding)
+        padding: Any = conv.padding
+        if isinstance(padding, str):
+            padding = tuple([side // 2 if padding == "same" else 0 for side in size])
+        steps: tuple[Any, ...] = (conv.stride, conv.dilation, padding)
         # No padding keeps the size under an even kernel.
         usual = (ones, ones, tuple([side // 2 if side % 2 else -1 for side in size]))
         if steps != usual and tuple([per_axis(step, self.axes) for step in steps]) != usual:
