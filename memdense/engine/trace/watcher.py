@@ -12,7 +12,7 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
@@ -216,7 +216,9 @@ class Watcher:
     def _read_line(self, frame: FrameType) -> Line:
         code = frame.f_code
         instructions = self._code[code][frame.f_lineno]
-        line = Line(set(), [each.opname for each in instructions])
+        # From Python 3.14, `all(x for ...)` and the like test whether they call the builtin.
+        pairs = pairwise(["", *(each.opname for each in instructions)])
+        line = Line(set(), [opname for before, opname in pairs if before != "LOAD_COMMON_CONSTANT"])
         operations = [(each.opname, each.argval) for each in instructions]
         # Stores first, or a counter would be pinned, and each of its ticks would cost a trace.
         for opname, name in operations:
@@ -247,7 +249,8 @@ class Watcher:
         for attribute in attributes:
             if attribute not in getattr(value, "__dict__", ()):
                 break
-            pins.append(Pin(vars(value), attribute, vars(value)[attribute]))
+            owner = value if isinstance(value, type) else vars(value)
+            pins.append(Pin(owner, attribute, vars(value)[attribute]))
             value, name = pins[-1].value, f"{name}.{attribute}"
         # memdense's own layers ask whether they are traced, and compute the same either way.
         own = value is fx.Proxy and frame.f_globals["__name__"].startswith("memdense.")
