@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .efficient import EfficientBlock, EfficientFeatures, EfficientTransition
 from .engine.ops.backends.select import Backend
@@ -25,6 +26,8 @@ from .layers import Chain, DenseBlock, Transition
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _OWN = {DenseBlock: EfficientBlock, Transition: EfficientTransition, Features: EfficientFeatures}
+_LOOKED_FOR = "memdense looked for layers whose result is concatenated with their input"
+_RUN_ONCE = "Its lazy modules have no sizes yet, so call it on an input first"
 
 
 def convert(
@@ -58,10 +61,8 @@ def convert(
         forget_programs(cast(TracedModule, module))
     left = _in_words(recogniser.left_alone())
     if not any(map(is_converted, model.modules())):
-        raise ValueError(
-            f"{type(model).__name__} holds no dense block to convert. "
-            + (left or "memdense looked for layers whose result is concatenated with their input")
-        )
+        hint = _RUN_ONCE if any(map(is_lazy, model.parameters())) else left or _LOOKED_FOR
+        raise ValueError(f"{type(model).__name__} holds no dense block to convert. {hint}")
     warned = Warned()
     for name, module in model.named_modules():
         if is_converted(module):

@@ -347,7 +347,7 @@ def test_checkpointing_of_ones_own_is_left_to_run():
     model = FeaturesNet((2, 2), 4, lists=True)
     for module in model.modules():
         module.checkpoints = True
-    with pytest.raises(ValueError, match=rf"features\.1\.layer0 {_BRANCH}"):
+    with pytest.raises(ValueError, match=r"features\.1\.layer0 branches.* checkpointing"):
         memdense.convert(model)
 
 

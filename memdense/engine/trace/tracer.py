@@ -77,6 +77,8 @@ class _Value(fx.Proxy):
         return record("call_function", getattr, (self, name), {})
 
     def _refuse(self, *_: object) -> NoReturn:
+        if self.node.target is getattr and self.node.args[1] == "requires_grad":
+            raise Untraceable("branches on `requires_grad`, as checkpointing of its own does")
         raise Untraceable("branches on a tensor, or takes a Python value from one")
 
     __bool__ = __int__ = __float__ = __index__ = __len__ = __str__ = __format__ = _refuse
