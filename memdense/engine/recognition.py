@@ -14,10 +14,10 @@ from ..fallback import Warned
 from .plan.container import Efficient, Traced, is_converted, plain_class, plain_forward
 from .plan.reason import FallbackReason
 from .run.traced import BoundProgram, run_program
-from .trace.facts import listed_modules, modules_if_unchanged
+from .trace.facts import MAPPINGS, SEQUENCES, listed_modules, modules_if_unchanged
 from .trace.likely_blocks import likely_blocks
 from .trace.program import Program, program_of
-from .trace.stand_ins import BOOKKEEPING
+from .trace.stand_ins import BOOKKEEPING, blank_copy
 from .trace.tracer import is_leaf
 
 # A module with a head of its own takes only some sizes.
@@ -132,10 +132,11 @@ class Recogniser:
                 lineage.append(lineage[-1].rpartition(".")[0])
             if any(_is_known(named[path]) for path in lineage):
                 continue
-            owner = next((path for path in lineage if _has_forward(named[path])), None)
-            if owner is None:
+            owners = [path for path in lineage if _has_forward(named[path])]
+            if not owners:
                 yield block, FallbackReason(block or "the model", "has no forward", "give it one")
                 continue
+            owner = next((path for path in owners if not self._is_list(named[path])), owners[0])
             prefix = owner and f"{owner}."
             left = [
                 reason.under(prefix)
@@ -150,6 +151,11 @@ class Recogniser:
                     block,
                     _UNCONFIRMED.under(prefix) if named[block] in self._unconfirmed else None,
                 )
+
+    def _is_list(self, module: nn.Module) -> bool:
+        """Whether it is a Sequential whose layers are concatenated by the module around it."""
+        chains = plain_forward(type(module)) is nn.Sequential.forward
+        return chains and not self._programs_of(module)[0].may_concatenate
 
 
 def _convs(module: nn.Module) -> list[Conv]:
@@ -194,8 +200,8 @@ def _twin(
             pairs = table.items()
             return {k: replace(v) if replace and isinstance(v, Tensor) else v for k, v in pairs}
 
-        memo[module] = twin = object.__new__(plain_class(type(module)) if replace else type(module))
-        nn.Module.__init__(twin)
+        memo[module] = twin = blank_copy(plain_class(type(module)) if replace else type(module))
+        vars(twin).update(vars(nn.Module()))  # `__init__` would go through its class's properties.
         skipped = {*BOOKKEEPING, "_compiled_call_impl", "_plans", "_programs"}
         vars(twin).update(copied({k: v for k, v in vars(module).items() if k not in skipped}))
         # A SyncBatchNorm would wait for other processes.
@@ -204,7 +210,22 @@ def _twin(
         twin._buffers.update(copied(module._buffers))
         for name, child in module._modules.items():
             twin._modules[name] = None if child is None else _twin(child, training, memo, replace)
+        for name in vars(twin).keys() - skipped:
+            vars(twin)[name] = _with_twins(vars(twin)[name], memo)
     return memo[module]
+
+
+def _with_twins(value: Any, memo: dict[nn.Module, nn.Module]) -> object:
+    """For a plain list or dict through which a module reaches those that it has registered."""
+
+    def twin_of(item: object) -> object:
+        return memo.get(item, item) if isinstance(item, nn.Module) else item
+
+    if type(value) in SEQUENCES:
+        return type(value)(map(twin_of, value))
+    if type(value) in MAPPINGS:
+        return type(value)({key: twin_of(item) for key, item in value.items()})
+    return value
 
 
 def _agrees(module: nn.Module, programs: list[Program]) -> bool:

@@ -16,6 +16,7 @@ from .watcher import CONSTANTS
 # How `frozen` marks a value that the code is not shown, one that is not there, and a child.
 HIDDEN, ABSENT, CHILD = ("hidden",), ("absent",), "child"
 SEQUENCES, MAPPINGS = (list, tuple), (dict, OrderedDict)
+MOST_NESTING = 4  # Deeper values are hidden, since a list or a dict may hold itself.
 
 
 class ModuleFacts(NamedTuple):
@@ -75,18 +76,31 @@ def frozen_attribute(module: nn.Module, name: str) -> object:
     return ABSENT
 
 
-def frozen(value: Any, owner: nn.Module) -> object:
+def frozen(value: Any, owner: nn.Module, depth: int = 0) -> object:
     """An attribute's value in a form that does not change, and keeps no module or tensor alive."""
+    if depth > MOST_NESTING:
+        return HIDDEN
     if isinstance(value, CONSTANTS):
         return value
     if type(value) in SEQUENCES:
-        return type(value), tuple([frozen(item, owner) for item in value])
+        return type(value), tuple([frozen(item, owner, depth + 1) for item in value])
     if type(value) in MAPPINGS:
-        pairs = [(frozen(key, owner), frozen(item, owner)) for key, item in value.items()]
+        pairs = [(frozen(k, owner), frozen(v, owner, depth + 1)) for k, v in value.items()]
         return type(value), tuple(pairs)
     if isinstance(value, nn.Module):
-        names = [name for name, child in owner._modules.items() if child is value]
-        return (CHILD, names[0]) if names else HIDDEN
+        return _place(value, owner)
     if isinstance(value, FunctionType):
         return HIDDEN if value.__closure__ else value
     return value if isinstance(value, BuiltinFunctionType) else HIDDEN
+
+
+def _place(module: nn.Module, owner: nn.Module) -> tuple[str, ...]:
+    """The names that lead to a child of `owner`, or to a child of one, such as a Sequential."""
+    for name, child in owner._modules.items():
+        if child is module:
+            return CHILD, name
+    for name, child in owner._modules.items():
+        for inner_name, inner in child._modules.items() if child is not None else ():
+            if inner is module:
+                return CHILD, name, inner_name
+    return HIDDEN

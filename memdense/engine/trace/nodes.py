@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from ..plan.segments import DropoutSpec
 
-_CATS = (torch.cat, torch.concat, torch.concatenate)
+CATS = (torch.cat, torch.concat, torch.concatenate)
 # By the number of axes that a dropped channel has.
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _ACTIVATIONS = "CELU ELU GELU Hardswish Hardtanh Mish ReLU ReLU6 SELU SiLU Softplus"
@@ -38,11 +38,12 @@ def sole_input(node: fx.Node) -> fx.Node | None:
 
 def concatenated(node: fx.Node) -> tuple[fx.Node, ...] | None:
     """The parts, if `node` joins them along the channels."""
-    if node.op != "call_function" or node.target not in _CATS or not node.args:
+    if node.op != "call_function" or node.target not in CATS:
         return None
-    parts, *others = node.args
-    by_name = [node.kwargs.get(name) for name in node.kwargs if name in ("dim", "axis")]
-    if [*others, *by_name] != [1] or len(by_name) < len(node.kwargs):
+    by_name = [node.kwargs[name] for name in ("tensors", "dim", "axis") if name in node.kwargs]
+    arguments = [*node.args, *by_name]
+    parts, *axis = arguments
+    if axis != [1] or len(by_name) < len(node.kwargs):
         return None
     nodes = isinstance(parts, list | tuple) and all(isinstance(p, fx.Node) for p in parts)
     return tuple(parts) if nodes else None  # type: ignore[arg-type]
@@ -70,5 +71,5 @@ def as_module(node: fx.Node) -> nn.Module | None:
 
 
 def gives_tensor(node: fx.Node) -> bool:
-    known = node.target in _MODULES or node.target in _CATS or node.target in _DROPOUTS
+    known = node.target in _MODULES or node.target in CATS or node.target in _DROPOUTS
     return known and node.op != "call_module" and not node.kwargs.get("return_indices")

@@ -3,6 +3,7 @@
 A program holds no module of the model, so DataParallel's replicas share their original's.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
@@ -16,7 +17,7 @@ from ..plan.segments import EngineOptions, Segment
 from .facts import CHILD, MAPPINGS, ModuleFacts
 from .likely_blocks import likely_blocks
 from .matching import Match, Matcher, Part
-from .nodes import concatenated, gives_tensor
+from .nodes import CATS, concatenated, gives_tensor
 from .tracer import Trace, trace
 from .watcher import Pin
 
@@ -62,6 +63,7 @@ class Program(NamedTuple):
     guarded_pins: list[Pin]  # Those that `torch.compile` is to guard on.
     inlined: tuple[int, ...]  # The modules whose `forward` the steps stand for, besides the root.
     called: tuple[int, ...]  # The modules that run code which the trace has not seen.
+    may_concatenate: bool
     # What looks like a dense block or layer, and is neither among the steps nor converted itself.
     left: tuple[tuple[str, FallbackReason], ...]
 
@@ -95,6 +97,7 @@ def fill(template: Any, leaf: Callable[[Any], Any]) -> Any:
 def program_of(root: nn.Module) -> tuple[Program, list[nn.Module]]:
     """Trace `root` as it is now. Its modules come too, as the program's facts list them."""
     traced = trace(root)
+    joins = traced.graph is None or any(node.target in CATS for node in traced.graph.nodes)
     steps, result = _steps(traced) if traced.graph else ((), None)
     if steps and traced.causes and not _outlasts_unseen_code(traced, result):
         steps, traced.causes[0] = (), "may read what a hook or a module that it calls has stored"
@@ -102,7 +105,9 @@ def program_of(root: nn.Module) -> tuple[Program, list[nn.Module]]:
     guarded = [pin for pin in traced.pins if pin.is_guardable()]
     called = tuple(index for index in traced.causes if index)
     checks = (traced.facts, volatile, traced.pins, guarded)
-    program = Program(steps, result, *checks, tuple(traced.inlined), called, ())
+    program = Program(
+        steps, result, *checks, tuple(traced.inlined), called, joins or bool(called), ()
+    )
     return program._replace(left=tuple(_left_alone(program, traced))), traced.modules
 
 
@@ -174,14 +179,22 @@ def _templates(
     known = [
         path for path, index in by_path.items() if isinstance(traced.modules[index], Efficient)
     ]
+    names = defaultdict(list)
+    for each, path in zip(traced.facts, traced.paths, strict=True):
+        names[each.first].append(path)
     for number, part in enumerate(match.parts):
         indices = {n: int(str(n.target)) for n in part.nodes if n.op == "call_module"}
-        paths = [traced.paths[index] for index in indices.values()]
-        levels = zip(*(path.split(".")[:-1] for path in paths), strict=False)
-        shared = takewhile(lambda names: len(set(names)) == 1, levels)
-        prefix = "".join(f"{names[0]}." for names in shared)
+        # A module that several layers share, such as a ReLU, goes by its name in this one.
+        home = traced.paths[max(indices.values(), default=0)].rpartition(".")[0] + "."
+        paths = {
+            node: max(names[index], key=lambda path: path.startswith(home))
+            for node, index in indices.items()
+        }
+        levels = zip(*(path.split(".")[:-1] for path in paths.values()), strict=False)
+        shared = takewhile(lambda level: len(set(level)) == 1, levels)
+        prefix = "".join(f"{level[0]}." for level in shared)
         calls = tuple(
-            (traced.paths[indices[node]].removeprefix(prefix), indices[node])
+            (paths[node].removeprefix(prefix), indices[node])
             if node in indices
             else (getattr(node.target, "__name__", str(node.target)), matcher.modules[node])
             for node in part.nodes

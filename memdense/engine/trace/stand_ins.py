@@ -1,12 +1,13 @@
 """Copies of modules for a trace to run on, through which the real ones cannot be reached."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NoReturn
 
 from torch import nn
 
-from .facts import HIDDEN, MAPPINGS, SEQUENCES, frozen
-from .watcher import Untraceable, Watcher, function_of, is_constant
+from .facts import HIDDEN, MAPPINGS, MOST_NESTING, SEQUENCES, frozen
+from .watcher import CONSTANTS, Untraceable, Watcher, function_of, is_constant
 
 BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 # Of `nn.Module`'s own methods, those that only list children.
@@ -75,26 +76,40 @@ class StandIns:
             {n: self._shown(v, n, module, children) for n, v in pairs if n not in BOOKKEEPING}
         )
         attributes.on_read = on_read
-        twin = object.__new__(kind)
+        twin = blank_copy(kind)
         vars(twin).update(self._members[kind])
         vars(twin).update({name: attributes[name] for name in overridden(module)})
         vars(twin).update(_parameters=attributes, _buffers={}, _modules=_Dict(children))
         vars(twin).update(_compiled_call_impl=None, _call_impl=on_call)
         return twin
 
-    def _shown(self, value: Any, name: str, module: nn.Module, children: dict[str, Any]) -> object:
+    def _shown(
+        self, value: Any, name: str, module: nn.Module, children: dict[str, Any], depth: int = 0
+    ) -> object:
         """What the code sees of `module`'s attribute `name`."""
-        if is_constant(value):
+        if depth > MOST_NESTING:
+            return Hidden(name)
+        if isinstance(value, CONSTANTS):
             return value
+        inner = (name, module, children, depth + 1)
         if type(value) in SEQUENCES:
-            items = [self._shown(item, name, module, children) for item in value]
+            items = [self._shown(item, *inner) for item in value]
             return tuple(items) if type(value) is tuple else _List(items)
         if type(value) in MAPPINGS and all(map(is_constant, value)):
-            return _Dict({k: self._shown(v, name, module, children) for k, v in value.items()})
+            return _Dict({k: self._shown(v, *inner) for k, v in value.items()})
         summary: Any = frozen(value, module)
         if isinstance(value, nn.Module) and summary != HIDDEN:
-            return children[summary[1]]
+            _, first, *others = summary
+            return reduce(lambda parent, name: parent._modules[name], others, children[first])
         return value if summary is value and self._watcher.admit(value) else Hidden(name)
+
+
+def blank_copy(kind: type[nn.Module]) -> nn.Module:
+    """It has no `__del__`, which would release what the original holds, such as its hooks."""
+    if hasattr(kind, "__del__"):
+        members = {"__module__": kind.__module__, "__del__": lambda _: None}
+        kind = type(kind.__name__, (kind,), members)
+    return object.__new__(kind)
 
 
 def overridden(module: nn.Module) -> list[str]:
