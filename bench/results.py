@@ -82,7 +82,7 @@ def missed_memory_targets(rows: Sequence[ResultRow]) -> list[str]:
         workload[:5]: best(rows, workload, TORCHVISION, "peak_mb")
         if workload.suite == "inference"
         else workload.target_mb
-        for workload in workloads_for("cpu")
+        for workload in (*workloads_for("cpu"), *workloads_for("cuda"))
     }
     missed = [
         f"Missed: {row[:5]}, {row.layout}, peaks at {row.peak_mb} MB, above {limit} MB"
