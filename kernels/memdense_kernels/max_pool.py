@@ -167,7 +167,7 @@ def max_pool_backward_kernel(
 @per_layout
 def _forward_launch(x: Tensor, out: Tensor, taps: Tensor | None, window: Pooling) -> Launch:
     out = as_matrix(out)
-    tile = tile_for(out)._replace(registers=128 if x.element_size() == 2 else None)
+    tile = tile_for(out)._replace(registers=128 if x.element_size() == 2 and taps is None else None)
     scalars = strides(x=x, out=out, taps=taps) | window._asdict()
     return Launch(max_pool_kernel, tile.grid(out), tile, out.shape, **scalars)
 

@@ -106,7 +106,7 @@ def stem_wgrad_kernel(
 @per_layout
 def _launch(kernel: Kernel, card: Card, channels: int, y: Tensor) -> tuple[Launch, Splits]:
     _, H, W, out_channels = y.shape
-    tile, y = stem_tile(_SIDE.value**2 * channels), as_matrix(y)
+    tile, y = stem_tile(card, _SIDE.value**2 * channels, out_channels), as_matrix(y)
     out_tiles = tile.out_tiles(out_channels)
     splits = tile.splits_for_one_wave(card, y, out_tiles)
     scalars = {"H": H, "W": W, "rows_per_split": splits.rows_per_split}

@@ -210,7 +210,9 @@ def conv_dgrad_tile(conv_weight: Tensor) -> Tile:
     return Tile(64, 128, _conv_tile_out(conv_weight), programs_per_sm=2)
 
 
-def stem_tile(window_elements: int) -> Tile:
+def stem_tile(card: Card, window_elements: int, out_channels: int) -> Tile:
+    if card.capability // 10 == 10 and out_channels % 32:  # With four warps, wgrad would spill.
+        return Tile(32, window_elements, 64)
     return Tile(32, window_elements, 64, warps=4, programs_per_sm=2)
 
 
