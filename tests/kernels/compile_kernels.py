@@ -86,6 +86,7 @@ def main(capability):
         require_tritons_own_launches(launches)
     records = [
         {"kernel": binary.name, "element": next(iter(binary.src.signature.values()))}
+        | {"on_boundary": bool(binary.src.attrs.get((0,)))}  # Its first pointer, of 16 bytes.
         | scalars
         | report(binary)._asdict()
         for binary, scalars, *_ in binaries.values()

@@ -53,9 +53,8 @@ def test_every_launch_compiles_well(compiled, card):
     # The persistent GEMM's epilogue, with its loads of two vectors, lies inside its loop.
     prefetching = GEMMS - {"gemm_persistent_kernel"}
     assert [b for b in aligned if b["kernel"] in prefetching and b["awaited_loads"]] == []
-    # A grey image's folded pixel is 8 bytes, and a layer's slice may start off a boundary.
-    sometimes = {"stem_forward_kernel", "stem_wgrad_kernel", "bn_correction_kernel"}
-    assert {b["kernel"] for b in aligned if not b["wide_loads"]} <= sometimes
-    aligned = [binary for binary in aligned if binary["wide_loads"]]
+    # A layer's slice may start off a 16-byte boundary.
+    aligned = [binary for binary in aligned if binary["on_boundary"]]
+    assert [b for b in aligned if not b["wide_loads"]] == []
     for name in expected - {"merge_stats_kernel", "merge_sums_kernel", "fold_kernel"}:
         assert {"*fp16", "*bf16"} <= {b["element"] for b in aligned if b["kernel"] == name}
