@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import position_of, store_tile, tile_indices
-from .launch import Kernel, Launch, per_layout
+from .launch import Kernel, Launch, in_3d, per_layout
 from .operands import Size
 from .tiles import ceil_div, fold_tile, next_power_of_2
 
@@ -72,14 +72,11 @@ def fold_kernel(
 
 @per_layout
 def _launch(x: Tensor, folding: Folding) -> tuple[Launch, Size]:
-    def in_3d(values: Size, filler: int = 1) -> Size:
-        return (filler, filler, *values)[-3:]
-
     images, *size, in_channels = x.shape
     image_stride, *steps, channel_stride = x.stride()
     rows, channels = images * prod(folding.size), prod(folding.span) * next_power_of_2(in_channels)
     names = ("d_stride", "h_stride", "w_stride", "D", "H", "W", "D_out", "H_out", "W_out")
-    values = (*in_3d(tuple(steps), 0), *in_3d(tuple(size)), *in_3d(folding.size))
+    values = (*in_3d(steps, 0), *in_3d(size), *in_3d(folding.size))
     tile = fold_tile(channels)
     launch = Launch(
         fold_kernel,

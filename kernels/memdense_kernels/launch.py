@@ -4,7 +4,7 @@ A function marked `per_layout` works out the grid and the scalar arguments, once
 its tensors, and returns a `Launch`. Calling that with the pointers starts the kernel.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from math import gcd
 from operator import itemgetter
 from typing import Any, TypeVar, TypeVarTuple
@@ -154,8 +154,13 @@ def conv_scalars(shape: Size, conv_weight: Tensor) -> dict[str, int]:
     return {"H": shape[1], "W": shape[2], "CHANNELS": channels, "OUT_CHANNELS": out_channels}
 
 
+def in_3d(values: Sequence[int], filler: int = 1) -> Size:
+    """One for each of `D`, `H` and `W`, with `filler` for the axes that are missing."""
+    return (filler, filler, filler, *values)[-3:]
+
+
 def pooling(x: Tensor, pool: Size) -> dict[str, int]:
     """Kernel arguments for average pooling. `D` is 1 for images, and `H` too for signals."""
-    D, H, W = (1, 1, 1, *(x.shape[1:-1] if pool else ()))[-3:]
-    POOL_D, POOL_H, POOL_W = (1, 1, 1, *pool)[-3:]
+    D, H, W = in_3d(x.shape[1:-1] if pool else ())
+    POOL_D, POOL_H, POOL_W = in_3d(pool)
     return {"D": D, "H": H, "W": W, "POOL_D": POOL_D, "POOL_H": POOL_H, "POOL_W": POOL_W}

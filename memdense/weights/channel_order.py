@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
+from .._utils.channels import reversed_runs
 from ..engine.plan.known import BLOCKS, full_name
 from .choosing import listing
 from .networks import HEAD
@@ -104,5 +104,4 @@ def _readers(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
 
 def _index(widths: list[int], to: ChannelOrder) -> Tensor:
     """For each channel in the order `to`, where it is in the other."""
-    stored = widths[::-1] if to == "input_first" else widths
-    return torch.cat(torch.arange(sum(widths)).split(stored)[::-1])
+    return reversed_runs(widths[::-1] if to == "input_first" else widths)

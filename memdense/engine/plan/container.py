@@ -67,9 +67,14 @@ def settings_of(module: nn.Module) -> tuple[EngineOptions, str, Warned]:
 _DEFAULTS = Efficient()
 
 
+def _is_ours(kind: type) -> bool:
+    """Whether memdense made this efficient class, which a user's subclass of one is not."""
+    return issubclass(kind, Efficient | Traced) and kind.__module__.startswith("memdense.")
+
+
 def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
     """The class that a module of `kind` had before it was converted."""
-    if not (issubclass(kind, Efficient | Traced) and kind.__module__.startswith("memdense.")):
+    if not _is_ours(kind):
         return kind
     mixin = Efficient if issubclass(kind, Efficient) else Traced
     return kind.__mro__[kind.__mro__.index(mixin) + 1]
@@ -78,9 +83,7 @@ def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
 def plain_forward(kind: type[nn.Module], entered: bool = False) -> Callable[..., Any]:
     """The `forward` of `kind`, less memdense's. If that was `entered`, any override has run too."""
     bases = [base for base in kind.__mro__ if "forward" in vars(base)]
-    ours = [
-        issubclass(b, Efficient | Traced) and b.__module__.startswith("memdense.") for b in bases
-    ]
+    ours = [_is_ours(base) for base in bases]
     skipped = ours.index(True) + 1 if ours[0] or (entered and any(ours)) else 0
     forward: Callable[..., Any] = vars(bases[skipped])["forward"]
     return forward

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..._utils.channels import reversed_runs
 from ..ops.operands import Norm, NormGrads, accumulator_dtype
 from .stats import NormSpec, split_norms
 
@@ -41,12 +42,12 @@ class Variant(NamedTuple):
         return {norm: bias for (_, norm), bias in pairs if norm is not None}
 
     def to_buffer(self, device: torch.device) -> Reorder:
-        positions = _reversed_runs(self.widths[::-1], device)
+        positions = reversed_runs(self.widths[::-1], device)
         index = cache(lambda channels: positions[:channels] - (len(positions) - channels))
         return lambda tensor, axis: tensor.index_select(axis, index(tensor.shape[axis]))
 
     def to_modules(self, device: torch.device) -> Reorder:
-        channels = _reversed_runs(self.widths, device)
+        channels = reversed_runs(self.widths, device)
         return lambda tensor, axis: tensor.index_select(axis, channels[-tensor.shape[axis] :])
 
     def arranged(
@@ -127,11 +128,6 @@ class Variant(NamedTuple):
                 wgrads[number] = reorder(wgrad, 1)
             for vector in grads[number]:
                 vector.copy_(reorder(vector, 0))
-
-
-def _reversed_runs(widths: Sequence[int], device: torch.device) -> Tensor:
-    """Made on the device, since a CUDA graph cannot capture a copy from the host."""
-    return torch.cat(torch.arange(sum(widths), device=device).split_with_sizes(widths)[::-1])
 
 
 def _padded(norms: Sequence[NormSpec], stats: Tensor) -> list[int]:
